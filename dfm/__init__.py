@@ -1,0 +1,1 @@
+"""Train video diffusion transformers: one model, one objective, one config, two engines."""

@@ -1,0 +1,3 @@
+from dfm.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""The `dfm` command. Each module here parses, calls one function and prints; heavy imports wait until it runs."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import typer
+
+from dfm.errors import UserError
+
+COMMANDS = ("demo", "prepare", "inspect", "import-dataset", "plan", "train", "report", "export", "generate")
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, and end with one line if the user's input is at fault."""
+    try:
+        app(args=arguments)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+def new_app(description: str | None = None) -> typer.Typer:
+    return typer.Typer(help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = new_app("Train video diffusion transformers.")
+    for name in COMMANDS:
+        app.command(name)(import_module(f"dfm.cli.{name.replace('-', '_')}").command)
+    run(app, arguments)

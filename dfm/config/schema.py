@@ -1,0 +1,229 @@
+"""The one config schema of both engines. Names are Megatron-Bridge's wherever Bridge has one."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Engine = Literal["megatron", "automodel"]
+TrainingMode = Literal["pretrain", "finetune"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class BridgeSection(Section):
+    """A section whose other keys pass through to Megatron-Bridge, if `dfm.config.bridge_keys` lists them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def passed_through(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ModelConfig(BridgeSection):
+    preset: str | None = None
+    """An architecture by name, trained from scratch. `wan-1.3b` unless `pretrained` is given."""
+    pretrained: str | None = None
+    """Weights and architecture from a hub id, a Diffusers pipeline folder, or a run folder of either engine."""
+    num_layers: PositiveInt | None = None
+    """Changes the preset's depth."""
+    hidden_size: PositiveInt | None = None
+    """Changes the preset's width."""
+    ffn_hidden_size: PositiveInt | None = None
+    """Changes the preset's MLP width."""
+    num_attention_heads: PositiveInt | None = None
+    """Changes the preset's head count."""
+    tensor_model_parallel_size: PositiveInt = 1
+    """Ranks that split each block's heads and MLP."""
+    sequence_parallel: bool = False
+    """Also split the tokens over the tensor-parallel ranks between the matmuls."""
+    context_parallel_size: PositiveInt = 1
+    """Ranks that split each pack's tokens."""
+    pipeline_model_parallel_size: PositiveInt = 1
+    """Stages that split the blocks (Megatron)."""
+    recompute_granularity: Literal["auto", "selective", "full"] | None = "auto"
+    """`full` runs blocks again in the backward pass, `selective` all but their attention, and `null` nothing.
+    `auto` takes the least that fits the GPU."""
+    recompute_method: Literal["uniform", "block"] | None = None
+    """`uniform` recomputes every block, and `block` the first `recompute_num_layers` of each stage."""
+    recompute_num_layers: PositiveInt | None = None
+    """How many blocks `block` recomputes."""
+    compile: bool | None = None
+    """Fuse the pointwise work. By default on a GPU, and on a CPU for models wide enough to repay compiling."""
+
+
+class DatasetConfig(Section):
+    path: str | None = None
+    """A prepared dataset, or an Energon metadataset that blends several."""
+    task_encoder_seq_length: PositiveInt | None = None
+    """Tokens in a pack. By default, those of the longest sample."""
+    packing_buffer_size: PositiveInt | None = None
+    """How many samples are sorted into packs at a time. By default, enough to fill and balance them."""
+    num_workers: NonNegativeInt = 2
+    """Threads that read ahead on each rank. They never change the order."""
+    mock: bool = False
+    """Train on random latents."""
+    mock_shapes: list[tuple[PositiveInt, PositiveInt, PositiveInt]] = Field([(21, 60, 104)], min_length=1)
+    """The latent frames, height and width of each mock sample in an epoch."""
+    mock_text_tokens: Annotated[int, Field(ge=1, le=512)] = 128
+    """The length of mock captions."""
+
+
+class TrainConfig(BridgeSection):
+    train_iters: PositiveInt = 1000
+    """Optimizer steps in the whole run."""
+    global_batch_size: PositiveInt | None = None
+    """Packs in a step. By default one for each data-parallel rank; a resumed run keeps its own."""
+    eval_interval: PositiveInt | None = None
+    """Steps between validations and sample videos. None by default."""
+    eval_iters: NonNegativeInt = 4
+    """A validation reads at most this many global batches of the held-out split."""
+
+
+class OptimizerConfig(BridgeSection):
+    lr: PositiveFloat = 1e-4
+    """The peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where a decaying schedule ends."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled decay of matrices. Biases and norm gains have none."""
+    adam_beta1: Decay = 0.9
+    """Adam's momentum."""
+    adam_beta2: Decay = 0.999
+    """The decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    clip_grad: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+
+
+class SchedulerConfig(Section):
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """The shape of the schedule after the warm-up."""
+    lr_warmup_iters: NonNegativeInt = 0
+    """Steps of linear warm-up."""
+    lr_decay_iters: PositiveInt | None = None
+    """The step at which the decay ends. By default, the last."""
+
+
+class DdpConfig(BridgeSection):
+    use_megatron_fsdp: bool = False
+    """Shard weights, gradients and optimizer state with Megatron-FSDP (Megatron)."""
+
+
+class FsdpConfig(Section):
+    replicas: PositiveInt = 1
+    """Hybrid sharding: the data-parallel ranks form this many groups, each with a whole model (AutoModel)."""
+    cpu_offload: bool = False
+    """Keep parameters, gradients and optimizer state in host memory (AutoModel)."""
+
+
+class DistConfig(BridgeSection):
+    distributed_timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for the others."""
+
+
+class CheckpointConfig(BridgeSection):
+    save: Path | None = None
+    """The run folder; the same command again resumes it. By default a new one under `runs/`; `null` saves nothing."""
+    load: Path | None = None
+    """A run folder to continue from, while `save` has no checkpoint of its own."""
+    save_interval: PositiveInt | None = 500
+    """Steps between checkpoints. The last step is always saved."""
+    most_recent_k: PositiveInt | Literal[-1] = 3
+    """How many checkpoints to keep; -1 keeps all."""
+    load_optim: bool = True
+    """With `false`, `load` gives only the weights, and the run starts at step 1."""
+    save_consolidated: bool = False
+    """Also write each checkpoint's weights as one Diffusers model (AutoModel)."""
+
+
+class DiffusionConfig(Section):
+    objective: Literal["flow", "edm"] | None = None
+    """Flow matching or EDM. By default, the one that the model was designed for."""
+    mode: TrainingMode = "finetune"
+    """The flow-matching preset that the next three keys default to; `--training-mode` sets it."""
+    shift: PositiveFloat | None = None
+    """Flow matching: above 1 it moves the noise levels towards pure noise."""
+    logit_std: PositiveFloat | None = None
+    """Flow matching: the deviation of the logit-normal draws."""
+    uniform_share: Share | None = None
+    """Flow matching: the share of draws that are uniform, and not logit-normal."""
+    weight_by_noise: bool = False
+    """Flow matching: weight each sample's loss by 1 + shift * level."""
+    caption_dropout: Share = 0.1
+    """The share of samples that train on the empty caption, which guidance needs."""
+
+
+class EmaConfig(Section):
+    decay: Decay | None = None
+    """Keep an exponential moving average of the weights, for `dfm export --ema`."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt | None = None
+    """Train adapters of this rank on the blocks' linears, and freeze the model."""
+    alpha: PositiveFloat | None = None
+    """Adapters are scaled by alpha / rank. By default, the rank."""
+
+
+class SamplesConfig(Section):
+    prompts: list[str] = []
+    """Prompts to generate from at every `train.eval_interval`."""
+    height: PositiveInt | None = None
+    """Their height. By default, that of the dataset's longest sample."""
+    width: PositiveInt | None = None
+    """Their width, likewise."""
+    frames: PositiveInt | None = None
+    """Their length, likewise."""
+    steps: PositiveInt = 20
+    """Denoising steps."""
+    guidance: NonNegativeFloat = 5.0
+    """The guidance scale."""
+
+
+class LoggerConfig(BridgeSection):
+    log_interval: PositiveInt = 1
+    """Steps between the points sent to TensorBoard and wandb. `metrics.jsonl` has every step."""
+    tensorboard_dir: Path | None = None
+    """By default, `tensorboard/` in the run folder."""
+    wandb_project: str | None = None
+    """Log to this wandb project."""
+    wandb_exp_name: str | None = None
+    """The wandb run's name. By default, the run folder's."""
+    wandb_entity: str | None = None
+    """The wandb team."""
+
+
+class RngConfig(Section):
+    seed: NonNegativeInt = 1234
+    """Decides the initial weights, the data order and every noise draw."""
+
+
+class Config(Section):
+    engine: Engine
+    """By default `megatron` where Bridge is installed, and otherwise `automodel`."""
+    precision: Literal["bf16", "fp32"] = "bf16"
+    """Of matmuls and attention. Master weights, timesteps, modulation, norms and RoPE are always fp32."""
+    model: ModelConfig = ModelConfig()
+    dataset: DatasetConfig = DatasetConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    ddp: DdpConfig = DdpConfig()
+    fsdp: FsdpConfig = FsdpConfig()
+    dist: DistConfig = DistConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    diffusion: DiffusionConfig = DiffusionConfig()
+    ema: EmaConfig = EmaConfig()
+    lora: LoraConfig = LoraConfig()
+    samples: SamplesConfig = SamplesConfig()
+    logger: LoggerConfig = LoggerConfig()
+    rng: RngConfig = RngConfig()

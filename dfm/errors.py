@@ -1,0 +1,2 @@
+class UserError(Exception):
+    """A fault in what the user gave us. The message is one line that names the cause and the fix."""
