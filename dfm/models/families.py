@@ -1,0 +1,10 @@
+"""Every model family. A new one is a folder beside this file, and an entry in each name below."""
+
+from dfm.models.architecture import Architecture
+from dfm.models.wan import architecture as wan
+
+type AnyArchitecture = wan.WanArchitecture
+
+FAMILIES: tuple[type[Architecture], ...] = (wan.WanArchitecture,)
+PRESETS: dict[str, Architecture] = {**wan.PRESETS}
+DEFAULT_PRESET = "wan-1.3b"

@@ -1,0 +1,56 @@
+"""The parallel plan: one table of which weights split on which axis. It also says which linears get adapters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dfm.ops.parallel import Parallel, local
+
+type LinearKind = Literal["column", "row"]
+type MakeLinear = Callable[[LinearKind, int, int], nn.Module]
+
+_AXES = {
+    "column": {"weight": 0, "bias": 0, "lora_B.weight": 0},
+    "row": {"weight": 1, "lora_A.weight": 1},
+    "gain": {"weight": 0},
+}
+
+
+@dataclass(frozen=True)
+class ParallelPlan:
+    modules: dict[str, LinearKind | Literal["gain"]]
+    """By their path within a block: linears split by output or by input, and norm gains that span all heads."""
+
+    def linear_kind(self, path: str) -> LinearKind | None:
+        kind = self.modules.get(_within_block(path))
+        return None if kind == "gain" else kind
+
+    def split_axis(self, parameter: str) -> int | None:
+        name = _within_block(parameter)
+        for path, kind in self.modules.items():
+            if name.startswith(f"{path}."):
+                return _AXES[kind].get(name.removeprefix(f"{path}."))
+        return None
+
+
+def _within_block(name: str) -> str:
+    return name.split(".", 2)[-1] if name.startswith("blocks.") else ""
+
+
+class SplitLinear(nn.Linear):
+    """A planned linear for engines that bring none of their own."""
+
+    def __init__(self, parallel: Parallel, kind: LinearKind, in_features: int, out_features: int) -> None:
+        if kind == "column":
+            super().__init__(in_features, out_features // parallel.tp_size)
+        else:
+            super().__init__(in_features // parallel.tp_size, out_features)
+        self.parallel, self.kind = parallel, kind
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kind == "column" or self.parallel.tp_size == 1:
+            return F.linear(x, local(self.weight), local(self.bias))
+        return self.parallel.fan_in(F.linear(x, local(self.weight))) + local(self.bias)

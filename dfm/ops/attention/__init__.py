@@ -1,0 +1,6 @@
+"""Attention over packs, segment by segment: no mask, no padding, and the fastest kernel for each run of segments."""
+
+from dfm.ops.attention.packed import attend, replaying_attention
+from dfm.ops.attention.segments import Segments
+
+__all__ = ["Segments", "attend", "replaying_attention"]

@@ -1,0 +1,67 @@
+"""The three ways to run the pointwise ops: as written, compiled, or as Triton kernels."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dfm.ops import pointwise
+
+
+@dataclass(frozen=True)
+class Ops:
+    modulate: Callable[..., Tensor] = pointwise.modulate
+    gated_add: Callable[..., Tensor] = pointwise.gated_add
+    mean_square: Callable[..., Tensor] = pointwise.mean_square
+    norm_rope: Callable[..., Tensor] = pointwise.norm_rope
+    gelu: Callable[..., Tensor] = pointwise.gelu
+    fused: bool = False
+
+
+def _compile(function: Callable[..., Tensor], static: tuple[int, ...] = ()) -> Callable[..., Tensor]:
+    """Compile once for all packs: the first axis of each tensor, bar those at `static`, may change freely."""
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def call(*arguments: Any) -> Tensor:
+        for place, argument in enumerate(arguments):
+            if isinstance(argument, Tensor) and place not in static:
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        # Each op has a few variants for each model, and a process may build several models.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return compiled(*arguments)
+
+    return call
+
+
+@functools.cache
+def compiled_ops() -> Ops:
+    return Ops(
+        modulate=_compile(pointwise.modulate),
+        gated_add=_compile(pointwise.gated_add),
+        mean_square=_compile(pointwise.mean_square),
+        norm_rope=_compile(pointwise.norm_rope, static=(1,)),
+        gelu=_compile(pointwise.gelu),
+        fused=True,
+    )
+
+
+@functools.cache
+def kernel_ops() -> Ops:
+    from dfm.ops.kernels import adaln, norm_rope
+
+    return replace(
+        compiled_ops(),
+        modulate=adaln.modulate,
+        gated_add=adaln.gated_add,
+        norm_rope=norm_rope.norm_rope,
+        gelu=pointwise.gelu,
+    )
+
+
+def select_ops(device: torch.device, fused: bool) -> Ops:
+    if not fused:
+        return Ops()
+    return kernel_ops() if device.type == "cuda" else compiled_ops()
