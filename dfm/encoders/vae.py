@@ -1,0 +1,142 @@
+"""Pixels to normalised latents and back, the same way for every kind of VAE."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from dfm.config.encoders import BUILTIN
+from dfm.encoders import builtin
+from dfm.encoders.sources import Component
+from dfm.errors import UserError
+
+TILE_ABOVE = 720 * 1280
+"""Frames of more pixels than this are tiled, which saves memory and changes the result slightly."""
+
+BUILTIN_VAE = "BuiltinVae"
+_FRAMES_AT_ONCE = 8  # through an image VAE
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    """Normalised latents are `(raw - mean) * scale`."""
+
+    channels: int
+    time_stride: int
+    space_stride: int
+    mean: Tensor  # [C, 1], or [C, T] where latent frames differ; or [1, 1]
+    scale: Tensor
+
+    @classmethod
+    def builtin(cls) -> Self:
+        scale = _table(1 / builtin.PIXEL_STD)
+        return cls(builtin.CHANNELS, builtin.TIME_STRIDE, builtin.SPACE_STRIDE, _table(0), scale)
+
+    @classmethod
+    def of(cls, vae: Component) -> Self:
+        config = vae.config
+        channels = config.get("z_dim") or config.get("latent_channels", 4)
+        mean, scale = _table(config.get("shift_factor") or 0), _table(1)
+        if config.get("latents_mean"):
+            mean, scale = _table(config["latents_mean"], channels), 1 / _table(config["latents_std"], channels)
+        match vae.kind:
+            case "AutoencoderKLWan":
+                strides = config.get("scale_factor_temporal") or 4, config.get("scale_factor_spatial") or 8
+            case "AutoencoderKLCosmos":
+                strides = config["temporal_compression_ratio"], config["spatial_compression_ratio"]
+            case "AutoencoderKL":
+                strides = 1, 2 ** (len(config["block_out_channels"]) - 1)
+                scale = scale * config.get("scaling_factor", 0.18215)  # Diffusers' default, which old configs omit
+            case _:
+                raise UserError(
+                    f"{vae.source} holds a {vae.kind}, which is not a supported VAE; "
+                    "use an AutoencoderKLWan, AutoencoderKLCosmos or AutoencoderKL"
+                )
+        return cls(channels, *strides, mean, scale)
+
+    def statistics(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and scale for [B, C, T, h, w] latents. Frames beyond a table take its last entry."""
+        frames = torch.arange(latents.shape[2])
+        mean, scale = (table[:, frames.clamp(max=table.shape[1] - 1), None, None] for table in (self.mean, self.scale))
+        return mean.to(latents.device), scale.to(latents.device)
+
+
+def _table(values: float | list[float], rows: int = 1) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(rows, -1)
+
+
+class Vae:
+    """Works in fp32, takes tensors from any device, and returns them on its own. This base is the built-in VAE."""
+
+    def __init__(self, space: LatentSpace, device: torch.device | str) -> None:
+        self.space = space
+        self.device = torch.device(device)
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor) -> Tensor:
+        """[B, 3, F, H, W] in [-1, 1] -> normalised [B, C, T, h, w]: the mode, never a draw."""
+        raw = self._encode(pixels.to(self.device, torch.float32))
+        mean, scale = self.space.statistics(raw)
+        return (raw - mean) * scale
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        """Normalised [B, C, T, h, w] -> [B, 3, F, H, W] in [-1, 1]."""
+        latents = latents.to(self.device, torch.float32)
+        mean, scale = self.space.statistics(latents)
+        return self._decode(latents / scale + mean).clamp_(-1, 1)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        return builtin.box_encode(pixels)
+
+    def _decode(self, raw: Tensor) -> Tensor:
+        return builtin.box_decode(raw)
+
+
+class _VideoVae(Vae):
+    def __init__(self, space: LatentSpace, device: torch.device | str, module: Any, tile_above: int) -> None:
+        super().__init__(space, device)
+        self.module, self.tile_above = module.to(device), tile_above
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        self.module.use_tiling = pixels.shape[-2:].numel() > self.tile_above
+        return self.module.encode(pixels).latent_dist.mode()
+
+    def _decode(self, raw: Tensor) -> Tensor:
+        self.module.use_tiling = raw.shape[-2:].numel() * self.space.space_stride**2 > self.tile_above
+        return self.module.decode(raw).sample
+
+
+class _FrameVae(_VideoVae):
+    def _encode(self, pixels: Tensor) -> Tensor:
+        return _frame_by_frame(super()._encode, pixels)
+
+    def _decode(self, raw: Tensor) -> Tensor:
+        return _frame_by_frame(super()._decode, raw)
+
+
+def _frame_by_frame(function: Any, clips: Tensor) -> Tensor:
+    frames = rearrange(clips, "b c t h w -> (b t) c h w")
+    results = torch.cat([function(chunk) for chunk in frames.split(_FRAMES_AT_ONCE)])
+    return rearrange(results, "(b t) c h w -> b c t h w", b=len(clips))
+
+
+def find_vae(source: str | Path) -> Component | None:
+    """None for the built-in VAE, whether by name or in an exported pipeline."""
+    vae = None if source == BUILTIN else Component.find(source, "vae")
+    return vae if vae and vae.kind != BUILTIN_VAE else None
+
+
+def load_vae(source: str | Path, device: torch.device | str = "cpu", tile_above: int = TILE_ABOVE) -> Vae:
+    """`source` is `builtin`, or a hub id or folder that holds a VAE or a pipeline."""
+    component = find_vae(source)
+    if component is None:
+        return Vae(LatentSpace.builtin(), device)
+    import diffusers
+
+    space = LatentSpace.of(component)
+    module = component.load(getattr(diffusers, component.kind), torch_dtype=torch.float32)
+    return (_FrameVae if component.kind == "AutoencoderKL" else _VideoVae)(space, device, module, tile_above)
