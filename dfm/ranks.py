@@ -48,6 +48,8 @@ def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
     try:
         yield
-    finally:
-        if dist.is_initialized():
+    except BaseException:
+        if world_size() == 1:  # with peers, tearing down could wait for ever on a collective that they never join
             dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()

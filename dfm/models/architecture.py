@@ -43,6 +43,15 @@ class Architecture(BaseModel, ABC):
         widths = self.model_dump(include=set(ENCODER_WIDTHS))
         return EncoderSpec(vae=None, text_encoder=None, time_stride=4, space_stride=8, **widths)
 
+    @property
+    @abstractmethod
+    def block_parameters(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def outer_parameters(self) -> int:
+        """Those outside the blocks."""
+
     @abstractmethod
     def flops(self, tokens: int) -> float:
         """Model FLOPs of one sample's forward and backward pass, without recomputation."""

@@ -34,7 +34,7 @@ def build_model(
     stages: int = 1,
     make_linear: MakeLinear | None = None,
 ) -> PackedModel:
-    """`dtype` is what the model computes in, and the caller must give it such weights. `lora` is a rank and an alpha."""
+    """The model computes in `dtype`, and the caller must give it such weights. `lora` is a rank and an alpha."""
     with torch.device("meta"):
         model = architecture.packed_model()
         model.parallel, model.ops, model.dtype = parallel, ops, dtype

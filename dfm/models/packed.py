@@ -96,6 +96,13 @@ class PackedModel(nn.Module, ABC):
         x, context, time = rows.tensor_split([tokens, tokens + sum(layout.context_lengths)])
         return Stream(x.to(self.dtype), context.to(self.dtype), time.unflatten(0, (layout.rows, -1)))
 
+    def recompute_first(self, full: int, selective: int) -> None:
+        """Run this stage's first `full` blocks again in the backward pass, and the next ones but for attention."""
+        modes: list[Recompute] = ["full"] * full + ["selective"] * selective
+        for block, mode in zip(self.blocks.values(), modes, strict=False):
+            assert isinstance(block, PackedBlock)
+            block.recompute = mode
+
     def split_axis(self, name: str) -> int | None:
         return self.plan.split_axis(name)
 

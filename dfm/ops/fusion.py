@@ -1,6 +1,8 @@
 """The three ways to run the pointwise ops: as written, compiled, or as Triton kernels."""
 
 import functools
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dfm.errors import UserError
 from dfm.ops import pointwise
+
+CPU_MIN_WIDTH = 1024
+"""On a CPU, a narrower model would have to train for hours to win back the time spent compiling."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,15 @@ def kernel_ops() -> Ops:
         norm_rope=norm_rope.norm_rope,
         gelu=pointwise.gelu,
     )
+
+
+def should_fuse(asked: bool | None, device: torch.device, width: int) -> bool:
+    """Both Triton and `torch.compile` build a little host code, so both need a compiler."""
+    compiler = os.environ.get("CXX", "g++")
+    available = shutil.which(compiler) is not None
+    if asked and not available:
+        raise UserError(f"model.compile=true needs a C++ compiler, and {compiler} was not found; install it or set CXX")
+    return available and (device.type == "cuda" or width >= CPU_MIN_WIDTH) if asked is None else asked
 
 
 def select_ops(device: torch.device, fused: bool) -> Ops:

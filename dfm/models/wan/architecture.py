@@ -20,6 +20,18 @@ class WanArchitecture(Architecture):
     freq_dim: int = 256
     eps: float = 1e-6
 
+    @property
+    def block_parameters(self) -> int:
+        d, ffn = self.hidden_size, self.ffn_hidden_size
+        return 8 * d * d + 2 * d * ffn + ffn + 21 * d + (2 * d * d + 3 * d if self.image_width else 0)
+
+    @property
+    def outer_parameters(self) -> int:
+        d, image = self.hidden_size, self.image_width
+        inputs = 4 * (2 * self.latent_channels + self.condition_channels) + self.freq_dim + self.text_width
+        image_embedder = image * (image + d + 3) + 3 * d if image else 0
+        return d * (inputs + 8 * d + 13) + 4 * self.latent_channels + image_embedder
+
     def flops(self, tokens: int) -> float:
         """Megatron-Bridge's count, in which every caption has 512 tokens."""
         s, t, d, ffn = tokens, TEXT_TOKENS, self.hidden_size, self.ffn_hidden_size

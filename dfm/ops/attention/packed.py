@@ -66,7 +66,9 @@ class _Attention(torch.autograd.Function):
         saved, grad = iter(ctx.saved_tensors), grad.contiguous()
         q, k, v, bias, out = islice(saved, 5)
         grads = [
-            run.backend.backward(grad[run.queries], *run.select(q, k, v, bias), (out[run.queries], *islice(saved, size)))
+            run.backend.backward(
+                grad[run.queries], *run.select(q, k, v, bias), (out[run.queries], *islice(saved, size))
+            )
             for run, size in zip(ctx.runs, ctx.state_sizes, strict=True)
         ]
         return *map(_join, zip(*grads, strict=True)), None, None

@@ -1,0 +1,102 @@
+"""Checks between keys. A combination that cannot work, or a key that would do nothing, is refused here by name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dfm.config.schema import Config, Section
+from dfm.errors import UserError
+
+_ENGINE_KEYS = {
+    "megatron": ("model.pipeline_model_parallel_size", "ddp."),
+    "automodel": ("fsdp.", "checkpoint.save_consolidated"),
+}
+SIZE_KEYS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
+
+
+def changed_keys(config: Config) -> dict[str, Any]:
+    """Every dotted key that is not at its default."""
+    sections = config.model_dump(exclude_defaults=True, exclude={"engine", "precision"})
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+
+
+def check(config: Config) -> None:
+    for problem in (*_other_engine(config), *_without_effect(config), *_conflicts(config)):
+        raise UserError(problem)
+
+
+def data_parallel_size(config: Config, world_size: int) -> int:
+    model = config.model
+    replica = model.tensor_model_parallel_size * model.context_parallel_size * model.pipeline_model_parallel_size
+    if world_size % replica:
+        raise UserError(
+            "model.tensor_model_parallel_size x context_parallel_size x pipeline_model_parallel_size is "
+            f"{replica}, which does not divide the {world_size} ranks; start a multiple of {replica} with torchrun"
+        )
+    size, batch = world_size // replica, config.train.global_batch_size
+    if batch and batch % size:
+        raise UserError(f"train.global_batch_size={batch} must be a multiple of the {size} data-parallel ranks")
+    if size % config.fsdp.replicas:
+        raise UserError(f"fsdp.replicas={config.fsdp.replicas} must divide the {size} data-parallel ranks")
+    return size
+
+
+def _other_engine(config: Config) -> Iterator[str]:
+    other = "automodel" if config.engine == "megatron" else "megatron"
+    foreign = _ENGINE_KEYS[other]
+    if other == "megatron":
+        sections = ((name, section) for name, section in config if isinstance(section, Section))
+        foreign += tuple(f"{name}.{key}" for name, section in sections for key in section.model_extra or ())
+    for key in changed_keys(config):
+        if key.startswith(foreign):
+            yield f"{key} has no effect with engine={config.engine}; remove it, or set engine={other}"
+
+
+def _without_effect(config: Config) -> Iterator[str]:
+    model, changed = config.model, changed_keys(config)
+    recomputes = model.recompute_granularity in ("selective", "full")
+    decays = config.scheduler.lr_decay_style != "constant"
+    needs: dict[tuple[str, ...], tuple[Any, str]] = {
+        ("model.sequence_parallel",): (
+            model.tensor_model_parallel_size > 1,
+            "model.tensor_model_parallel_size above 1",
+        ),
+        ("model.recompute_method",): (recomputes, "model.recompute_granularity=full or selective"),
+        ("model.recompute_num_layers",): (model.recompute_method, "model.recompute_method"),
+        ("dataset.mock_",): (config.dataset.mock, "--mock"),
+        ("scheduler.lr_decay_iters",): (decays, "a scheduler.lr_decay_style that decays"),
+        ("optimizer.min_lr",): (
+            decays or config.optimizer.min_lr == config.optimizer.lr,
+            "a scheduler.lr_decay_style that decays",
+        ),
+        ("lora.alpha",): (config.lora.rank, "lora.rank"),
+        ("samples.",): (config.samples.prompts, "samples.prompts"),
+        ("samples.prompts",): (config.train.eval_interval, "train.eval_interval"),
+        ("checkpoint.load_optim",): (config.checkpoint.load or not config.checkpoint.save, "checkpoint.load"),
+        ("logger.wandb_",): (config.logger.wandb_project, "logger.wandb_project"),
+    }
+    if config.train.eval_iters:
+        needs["train.eval_iters",] = config.train.eval_interval, "train.eval_interval"
+    for prefixes, (met, need) in needs.items():
+        if not met:
+            yield from (f"{key} has no effect without {need}" for key in changed if key.startswith(prefixes))
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    model, scheduler = config.model, config.scheduler
+    if model.preset and model.pretrained:
+        yield "model.preset and model.pretrained both choose the architecture; remove one"
+    if config.lora.rank and not (model.pretrained or config.checkpoint.load or config.dataset.mock):
+        yield "lora.rank freezes the model, so it needs trained weights; set model.pretrained"
+    if model.recompute_method == "block" and not model.recompute_num_layers:
+        yield "model.recompute_method=block needs model.recompute_num_layers"
+    if model.recompute_method == "uniform" and model.recompute_num_layers not in (None, 1):
+        yield "model.recompute_method=uniform recomputes block by block; set model.recompute_num_layers=1 or remove it"
+    if config.dataset.mock and config.dataset.path:
+        yield "--mock and dataset.path both choose the data; remove one"
+    if config.dataset.mock and config.samples.prompts:
+        yield "samples.prompts needs a dataset's encoders, and --mock has none; remove one"
+    if config.optimizer.min_lr > config.optimizer.lr:
+        yield f"optimizer.min_lr={config.optimizer.min_lr} is above optimizer.lr={config.optimizer.lr}; lower it"
+    decay_end = scheduler.lr_decay_iters or config.train.train_iters
+    if scheduler.lr_decay_style != "constant" and scheduler.lr_warmup_iters >= decay_end:
+        yield f"scheduler.lr_warmup_iters={scheduler.lr_warmup_iters} must end before the decay does, at {decay_end}"

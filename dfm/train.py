@@ -1,0 +1,65 @@
+"""`dfm train` as a function."""
+
+import time
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+
+from dfm import ranks
+from dfm.config.checks import data_parallel_size
+from dfm.config.load import bridge_is_installed
+from dfm.config.schema import Config
+from dfm.errors import UserError
+
+ADD_BRIDGE = "pip install --no-deps megatron-core==0.21.0 megatron-bridge==0.8.0"
+
+
+def train(config: Config) -> Path | None:
+    """Train, or resume, and return the run folder. Under `torchrun`, call this on every rank.
+
+    `dfm.config.load.load_config` makes a config from a YAML file and overrides.
+    """
+    _check_quickly(config)
+
+    from dfm.training.faults import shared_failure
+    from dfm.training.job import Job
+    from dfm.training.setup import set_up, updated
+
+    with ranks.process_group(config.dist.distributed_timeout_minutes), shared_failure():
+        if "save" not in config.checkpoint.model_fields_set:
+            config = updated(config, "checkpoint", save=_new_run_folder())
+        job = Job(set_up(config, ranks.world_size()))
+        if job.first_step > config.train.train_iters:
+            if ranks.rank() == 0:
+                print(f"The run has already reached step {job.first_step - 1}; raise train.train_iters to go on.")
+            return job.resume and job.resume.path.parent.parent
+        engine = import_module(f"dfm.{config.engine}.engine")
+        with job:
+            engine.run(job)
+    return config.checkpoint.save
+
+
+def _check_quickly(config: Config) -> None:
+    """The refusals that need no torch, which takes seconds to import."""
+    from dfm.training.origin import check_divisible, resolve_model
+
+    if config.engine == "megatron" and not bridge_is_installed():
+        raise UserError(f"engine=megatron needs Megatron-Bridge; add it with `{ADD_BRIDGE}`, or set engine=automodel")
+    data_parallel_size(config, ranks.world_size())
+    path = config.dataset.path
+    if not path and not config.dataset.mock:
+        raise UserError("there is no data; set dataset.path to the output of `dfm prepare`, or pass --mock")
+    if path and "://" not in path and not Path(path).expanduser().exists():
+        raise UserError(f"dataset.path={path} does not exist; set it to the output of `dfm prepare`")
+    if not config.model.pretrained:
+        check_divisible(config.model, resolve_model(config.model)[0])
+
+
+def _new_run_folder() -> Path:
+    import torch.distributed as dist
+
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    candidates = (Path("runs", f"{stamp}-{number}" if number else stamp) for number in count())
+    chosen = [next(folder for folder in candidates if not folder.exists())]
+    dist.broadcast_object_list(chosen)  # the ranks' clocks differ
+    return chosen[0]

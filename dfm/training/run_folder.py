@@ -1,0 +1,176 @@
+"""A run on disk. Nothing here imports torch.
+
+config.yaml                     the resolved config
+run.json                        `RunRecord`: all that is needed to use the checkpoints
+metrics.jsonl                   one line a step
+validation.jsonl                one line a validation
+checkpoints/iter_N/             an engine's files
+checkpoints/iter_N/dfm.json     `CheckpointRecord`; written last, so a checkpoint without it does not count
+"""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from dfm.config.encoders import EncoderSpec
+from dfm.config.schema import Engine
+from dfm.errors import UserError
+from dfm.models.families import AnyArchitecture
+
+FORMAT_VERSION = 1
+METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+_CONFIG, _RECORD, _CHECKPOINTS, _COMPLETE = "config.yaml", "run.json", "checkpoints", "dfm.json"
+
+
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Origin(BaseModel):
+    """Where a run's initial weights came from: a pipeline, a step of another run, or else the seed."""
+
+    named: str | None = None  # `model.pretrained` as it was typed
+    pipeline: str | None = None  # a hub id or an absolute folder; inherited from `run`, for exports to copy from
+    component: str = "transformer"
+    run: Path | None = None
+    step: int | None = None
+
+
+class RunRecord(_Versioned):
+    engine: Engine
+    architecture: AnyArchitecture
+    encoders: EncoderSpec
+    origin: Origin
+    seed: int
+    objective: Literal["flow", "edm"]
+    lora: tuple[int, float] | None  # rank and alpha
+    ema: bool
+    longest: tuple[int, int, int]  # the token grid of the dataset's longest sample
+    data: dict[str, JsonValue]  # what decides which samples a step gets, by config key
+
+
+class Location(BaseModel):
+    """Where a checkpoint keeps the trained parameters, whole and in fp32, each as `prefix + name`."""
+
+    storage: Literal["dcp", "safetensors"]
+    folder: str = "."  # within the checkpoint
+    prefix: str = ""
+
+
+class CheckpointRecord(_Versioned):
+    step: int
+    weights: Location
+    ema: Location | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    record: CheckpointRecord
+
+    @property
+    def step(self) -> int:
+        return self.record.step
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / _RECORD).is_file()
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / _CONFIG
+
+    def record(self) -> RunRecord:
+        if not self.exists:
+            raise UserError(f"{self.path} is not a run folder, as it has no {_RECORD}; check the path")
+        return _parse(RunRecord, self.path / _RECORD)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / _CHECKPOINTS / f"iter_{step:07d}"
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The complete ones, oldest first."""
+        markers = (self.path / _CHECKPOINTS).glob(f"iter_*/{_COMPLETE}")
+        found = (Checkpoint(marker.parent, _parse(CheckpointRecord, marker)) for marker in markers)
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """The one of `step`, or the latest."""
+        by_step = {checkpoint.step: checkpoint for checkpoint in self.checkpoints()}
+        if not by_step:
+            raise UserError(f"{self.path} has no complete checkpoint; train until one is saved")
+        if step is not None and step not in by_step:
+            raise UserError(f"{self.path} has no checkpoint of step {step}; it has steps {list(by_step)}")
+        return by_step[step or max(by_step)]
+
+    def lines(self, name: str = METRICS) -> list[dict[str, Any]]:
+        """The whole lines of a log. A run that was killed may have left half of one."""
+        log = self.path / name
+        return [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]] if log.exists() else []
+
+    def append(self, name: str, line: dict[str, Any]) -> None:
+        with (self.path / name).open("a") as log:
+            log.write(json.dumps(line) + "\n")
+
+    def refuse_foreign_files(self) -> None:
+        if self.path.is_file():
+            raise UserError(f"checkpoint.save={self.path} is a file; name a folder")
+        taken = [name for name in (_CONFIG, METRICS, VALIDATION, _CHECKPOINTS) if (self.path / name).exists()]
+        if taken and not self.exists:
+            raise UserError(f"checkpoint.save={self.path} has a {taken[0]} that dfm did not write; name a new folder")
+
+    def begin(self, record: RunRecord, config_text: str, first_step: int) -> None:
+        """Start or resume here, and forget what an interrupted run did after its last checkpoint."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        _replace(self.path / _RECORD, record.model_dump_json(indent=2))
+        _replace(self.config_file, config_text)
+        for name in (METRICS, VALIDATION):
+            if (self.path / name).exists():
+                kept = (line for line in self.lines(name) if line["step"] < first_step)
+                _replace(self.path / name, "".join(json.dumps(line) + "\n" for line in kept))
+        for folder in (self.path / _CHECKPOINTS).glob("iter_*"):
+            if folder == self._own_name(folder) and not (folder / _COMPLETE).exists():
+                shutil.rmtree(folder)
+
+    def commit(self, record: CheckpointRecord, keep: int) -> None:
+        """Mark a checkpoint as complete, and only then delete all but the last `keep` (-1 keeps all)."""
+        _replace(self.checkpoint_path(record.step) / _COMPLETE, record.model_dump_json(indent=2))
+        ours = [old.path for old in self.checkpoints() if old.path == self._own_name(old.path)]
+        for folder in ours[:-keep] if keep > 0 else []:
+            (folder / _COMPLETE).unlink()
+            shutil.rmtree(folder)
+
+    def _own_name(self, folder: Path) -> Path | None:
+        """A copy that someone has named `iter_0000500_best` is theirs to delete."""
+        number = folder.name.removeprefix("iter_")
+        return self.checkpoint_path(int(number)) if number.isdecimal() else None
+
+
+def _parse[T: _Versioned](kind: type[T], file: Path) -> T:
+    content = file.read_bytes()
+    try:
+        if (version := _Versioned.model_validate_json(content).format_version) > FORMAT_VERSION:
+            raise UserError(f"{file} has format {version}, which is newer than this dfm; upgrade dfm")
+        return kind.model_validate_json(content)
+    except ValidationError:
+        raise UserError(f"{file} is damaged or not dfm's; restore it from a copy") from None
+
+
+def _replace(file: Path, text: str) -> None:
+    """A kill or a full disk leaves the old file or the new one, never a part."""
+    draft = file.with_name(f".{file.name}.new")
+    with draft.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
