@@ -1,0 +1,32 @@
+"""Megatron-Core's parallel linears, in the form that the model's parallel plan asks for."""
+
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from dfm.models.plan import LinearKind
+
+
+class ColumnLinear(ColumnParallelLinear):
+    """Communicates in neither pass: the model gathers once for all the column linears that share an input."""
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, config=config, init_method=None, disable_grad_reduce=True)
+        self.sequence_parallel = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+class RowLinear(RowParallelLinear):
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__(
+            inputs, outputs, config=config, init_method=None, bias=True, input_is_parallel=True, skip_bias_add=False
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+def parallel_linear(config: TransformerConfig, kind: LinearKind, inputs: int, outputs: int) -> nn.Module:
+    return (ColumnLinear if kind == "column" else RowLinear)(config, inputs, outputs)
