@@ -10,6 +10,7 @@ if not Path("/dev/nvidiactl").exists():
         "diffusers.models.transformers.transformer_wan",
         "torch.utils.tensorboard",
         "dfm.automodel.engine",
+        "dfm.automodel.checkpoints",
         "dfm.megatron.engine",
     ):
         with suppress(Exception):  # the rank that needs the module will fail with the reason
