@@ -58,6 +58,10 @@ class Blend:
         return cls(train, validation, reference, _fingerprint(train))
 
 
+def names_metadataset(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -110,7 +114,7 @@ def _parse(location: str) -> _Metadataset:
 
 def _shares(location: str, split: Split, open_dataset: Callable[[str], PreparedDataset], depth: int = 0) -> list[Share]:
     """The datasets under a path, each weighted by how often it is drawn from."""
-    if not location.lower().endswith((".yaml", ".yml")):
+    if not names_metadataset(location):
         samples = StoredSplit(open_dataset(location), split)
         return [Share(samples, len(samples))]
     if depth > _DEEPEST_NESTING:

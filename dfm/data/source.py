@@ -98,7 +98,10 @@ def open_source(config: DatasetConfig, mock_encoders: EncoderSpec) -> Source:
         return Source(mock_encoders, fingerprint, train, validation, mock_empty_text(mock_encoders))
     if not config.path:
         raise UserError("there is no data to train on; set dataset.path to a prepared dataset, or pass --mock")
-    blend = Blend.open(config.path)
+    return stored_source(Blend.open(config.path))
+
+
+def stored_source(blend: Blend) -> Source:
     several = len({samples.dataset for samples, _ in blend.train}) > 1
     return Source(
         blend.encoders,
