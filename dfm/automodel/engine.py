@@ -13,7 +13,12 @@ def run(job: Job) -> None:
 
     mesh = Mesh.build(job)
     parallel, data_rank, data_ranks = mesh.parallel, mesh.data.get_local_rank(), mesh.data.size()
-    model = job.build_model(parallel)
+    make_linear = None
+    if fp8 := job.config.model.fp8:
+        from dfm.automodel.fp8 import fp8_linears
+
+        make_linear = fp8_linears(fp8, parallel, job.device)
+    model = job.build_model(parallel, make_linear=make_linear)
     parameters = Parameters.place(model, mesh)
     optimizer = Optimizer(parameters, job.config)
 

@@ -37,6 +37,8 @@ def data_parallel_size(config: Config, world_size: int) -> int:
         raise UserError(f"train.global_batch_size={batch} must be a multiple of the {size} data-parallel ranks")
     if size % config.fsdp.replicas:
         raise UserError(f"fsdp.replicas={config.fsdp.replicas} must divide the {size} data-parallel ranks")
+    if config.fsdp.replicas == size > 1:
+        raise UserError(f"fsdp.replicas={size} leaves each replica one data-parallel rank to shard over; lower it")
     return size
 
 
@@ -87,6 +89,10 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "model.preset and model.pretrained both choose the architecture; remove one"
     if config.lora.rank and not (model.pretrained or config.checkpoint.load or config.dataset.mock):
         yield "lora.rank freezes the model, so it needs trained weights; set model.pretrained"
+    if config.lora.rank and config.checkpoint.save_consolidated:
+        yield "checkpoint.save_consolidated writes a whole model, and LoRA saves only adapters; use `dfm export`"
+    if model.fp8 and config.precision != "bf16":
+        yield "model.fp8 and precision=fp32 both choose the matmuls' precision; remove one"
     if model.recompute_method == "block" and not model.recompute_num_layers:
         yield "model.recompute_method=block needs model.recompute_num_layers"
     if model.recompute_method == "uniform" and model.recompute_num_layers not in (None, 1):

@@ -57,6 +57,8 @@ class ModelConfig(BridgeSection):
     """How many blocks `block` recomputes."""
     compile: bool | None = None
     """Fuse the pointwise work. By default on a GPU, and on a CPU for models wide enough to repay compiling."""
+    fp8: Literal["hybrid", "e4m3"] | None = None
+    """Run the blocks' linears in FP8, which changes the numbers. `hybrid` gives gradients E5M2's wider range."""
 
 
 class DatasetConfig(Section):
