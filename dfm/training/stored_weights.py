@@ -1,10 +1,14 @@
 """Read parameters out of either engine's checkpoints, without the engine and without running code from them."""
 
+import math
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.checkpoint import (
     ChunkStorageMetadata,
@@ -66,7 +70,8 @@ class StoredWeights:
         self.reader = (
             SafeReader(self.folder) if location.storage == "dcp" else HuggingFaceStorageReader(str(self.folder))
         )
-        self.metadata = self.reader.read_metadata()
+        with self._naming_damage():
+            self.metadata = self.reader.read_metadata()
         self.reader.set_up_storage_reader(self.metadata, is_coordinator=True)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
@@ -81,5 +86,19 @@ class StoredWeights:
         )
         tensor, planner = torch.empty(wanted.sizes, dtype=torch.float32, device="cpu"), DefaultLoadPlanner()
         planner.state_dict = {key: tensor}
-        self.reader.read_data(LoadPlan(create_read_items_for_chunk_list(key, stored, [wanted])), planner).wait()
+        parts = create_read_items_for_chunk_list(key, stored, [wanted])
+        if sum(math.prod(part.lengths) for part in parts) != tensor.numel():
+            raise UserError(f"{self.folder} lacks a part of {name}, so a file is missing; use another checkpoint")
+        with self._naming_damage():
+            self.reader.read_data(LoadPlan(parts), planner).wait()
         return tensor
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError) as error:
+            raise UserError(
+                f"{self.folder} is damaged ({type(error).__name__}); restore it from a copy, "
+                "or delete that checkpoint to go back to the one before"
+            ) from None
