@@ -19,6 +19,7 @@ from torch.distributed.checkpoint import (
     Metadata,
     TensorStorageMetadata,
 )
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from dfm.errors import UserError
@@ -64,6 +65,17 @@ class SafeReader(FileSystemReader):
             raise UserError(f"{file} was not loaded: {error}; use another checkpoint") from None
 
 
+class _Into(DefaultLoadPlanner):
+    """Reads into one plain tensor, wherever in the stored one it starts."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor = tensor
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.tensor
+
+
 class StoredWeights:
     def __init__(self, checkpoint: Path, location: Location) -> None:
         self.folder, self.prefix = checkpoint / location.folder, location.prefix
@@ -84,13 +96,12 @@ class StoredWeights:
             offsets=torch.Size(part.start for part in region),
             sizes=torch.Size(part.stop - part.start for part in region),
         )
-        tensor, planner = torch.empty(wanted.sizes, dtype=torch.float32, device="cpu"), DefaultLoadPlanner()
-        planner.state_dict = {key: tensor}
+        tensor = torch.empty(wanted.sizes, dtype=torch.float32, device="cpu")
         parts = create_read_items_for_chunk_list(key, stored, [wanted])
         if sum(math.prod(part.lengths) for part in parts) != tensor.numel():
             raise UserError(f"{self.folder} lacks a part of {name}, so a file is missing; use another checkpoint")
         with self._naming_damage():
-            self.reader.read_data(LoadPlan(parts), planner).wait()
+            self.reader.read_data(LoadPlan(parts), _Into(tensor)).wait()
         return tensor
 
     @contextmanager
