@@ -21,22 +21,38 @@ def train(config: Config) -> Path | None:
     """
     _check_quickly(config)
 
+    from dfm.sampling.clips import release_memory
     from dfm.training.faults import shared_failure
-    from dfm.training.job import Job
-    from dfm.training.setup import set_up, updated
+    from dfm.training.setup import runs_of, updated
 
     with ranks.process_group(config.dist.distributed_timeout_minutes), shared_failure():
         if "save" not in config.checkpoint.model_fields_set:
             config = updated(config, "checkpoint", save=_new_run_folder())
-        job = Job(set_up(config, ranks.world_size()))
-        if job.first_step > config.train.train_iters:
-            if ranks.rank() == 0:
-                print(f"The run has already reached step {job.first_step - 1}; raise train.train_iters to go on.")
-            return job.resume and job.resume.path.parent.parent
-        engine = import_module(f"dfm.{config.engine}.engine")
-        with job:
-            engine.run(job)
-    return config.checkpoint.save
+        runs = runs_of(config)
+        for number, run in enumerate(runs):
+            if number:
+                release_memory()
+            folder, stopped = _run(run)
+            if stopped:
+                break
+    return folder and folder.parent if len(runs) > 1 else folder
+
+
+def _run(config: Config) -> tuple[Path | None, bool]:
+    """The run folder, and whether the run was asked to stop."""
+    from dfm.training.job import Job
+    from dfm.training.setup import set_up
+
+    job = Job(set_up(config, ranks.world_size()))
+    if job.first_step > config.train.train_iters:
+        if ranks.rank() == 0:
+            run = f"{config.model.expert} expert" if config.model.expert else "run"
+            print(f"The {run} has already reached step {job.first_step - 1}; raise train.train_iters to go on.")
+        return job.resume and job.resume.path.parent.parent, False
+    engine = import_module(f"dfm.{config.engine}.engine")
+    with job:
+        engine.run(job)
+        return config.checkpoint.save, job.was_asked_to_stop()
 
 
 def _check_quickly(config: Config) -> None:

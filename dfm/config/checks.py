@@ -64,6 +64,7 @@ def _without_effect(config: Config) -> Iterator[str]:
         ),
         ("model.recompute_method",): (recomputes, "model.recompute_granularity=full or selective"),
         ("model.recompute_num_layers",): (model.recompute_method, "model.recompute_method"),
+        ("model.expert",): (model.pretrained or config.checkpoint.load, "model.pretrained"),
         ("dataset.mock_",): (config.dataset.mock, "--mock"),
         ("scheduler.lr_decay_iters",): (decays, "a scheduler.lr_decay_style that decays"),
         ("optimizer.min_lr",): (

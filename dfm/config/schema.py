@@ -32,6 +32,8 @@ class ModelConfig(BridgeSection):
     """An architecture by name, trained from scratch. `wan-1.3b` unless `pretrained` is given."""
     pretrained: str | None = None
     """Weights and architecture from a hub id, a Diffusers pipeline folder, or a run folder of either engine."""
+    expert: Literal["high_noise", "low_noise"] | None = None
+    """Train only this expert of a model that has two. By default both train, one after the other."""
     num_layers: PositiveInt | None = None
     """Changes the preset's depth."""
     hidden_size: PositiveInt | None = None

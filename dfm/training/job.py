@@ -27,6 +27,7 @@ from dfm.training import memory, weights
 from dfm.training.faults import stop_requests
 from dfm.training.loss import Step, build_objective, noise_batch
 from dfm.training.monitor import Monitor
+from dfm.training.previews import Previews
 from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import Setup
 from dfm.training.summary import summary
@@ -44,7 +45,8 @@ class Job(ExitStack):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup, self.config, self.record, self.resume = setup, setup.config, setup.record, setup.resume
-        self.architecture, self.objective = self.record.architecture, build_objective(self.config.diffusion)
+        self.architecture = self.record.architecture
+        self.objective = build_objective(self.config.diffusion, self.record.origin.levels)
         self.folder = RunFolder(self.config.checkpoint.save) if self.config.checkpoint.save else None
         self.first_step = self.resume.step + 1 if self.resume else 1
         self.device = ranks.device()
@@ -54,6 +56,7 @@ class Job(ExitStack):
         self.recomputation = memory.least_recomputation(
             self.config, self.architecture, setup.loader.pack_tokens, ranks.world_size(), capacity
         )
+        self.previews = Previews(setup) if self.config.samples.prompts else None
         self.monitor: Monitor | None = None  # rank 0 has one
         self.skipped_in_a_row = 0
 
@@ -63,6 +66,8 @@ class Job(ExitStack):
         if ranks.rank() == 0:
             if self.folder:
                 self.folder.begin(self.record, dump_config(self.config), self.first_step)
+            if self.previews:
+                self.previews.begin(self.first_step)
             self.monitor = self.enter_context(Monitor(self.config, self.folder, self.first_step))
         self.say(summary(self.setup, self.device, self.fused, self.recomputation))
         return self
@@ -174,6 +179,11 @@ class Job(ExitStack):
             dist.all_reduce(total)
             if self.monitor:  # every pipeline stage was given the prediction, and counted it
                 self.monitor.validation(step, total.item() / tokens / self.config.model.pipeline_model_parallel_size)
+        if self.previews:
+            latents = self.previews.denoise(predict, parallel, data_rank, data_ranks)
+            if self.monitor:
+                self.monitor.samples(step, self.previews.write(step, latents), self.previews.encoders.fps)
+            _barrier()  # or the wait for rank 0 would count towards the next step's time
         self._lap()
 
     def commit_checkpoint(self, step: int, weights: Location, ema: Location | None) -> None:
@@ -186,6 +196,12 @@ class Job(ExitStack):
             self.say(f"step {step}: saved {self.folder.checkpoint_path(step)}")
         _barrier()
         self._lap()
+
+    def was_asked_to_stop(self) -> bool:
+        """Call on every rank."""
+        votes = torch.tensor(float(self.stop_requested.is_set()), device="cpu")
+        dist.all_reduce(votes)
+        return bool(votes)
 
     def _lap(self) -> float:
         started, self.clock = self.clock, time.perf_counter()

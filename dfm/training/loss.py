@@ -17,9 +17,9 @@ from dfm.pack import Pack, to_device
 from dfm.seeds import generator
 
 
-def build_objective(config: DiffusionConfig) -> Objective:
+def build_objective(config: DiffusionConfig, levels: tuple[float, float] = (0.0, 1.0)) -> Objective:
     settings = config.model_dump(include={"shift", "logit_std", "uniform_share", "weight_by_noise"}, exclude_none=True)
-    return replace(flow.PRESETS[config.mode], **settings)
+    return replace(flow.PRESETS[config.mode], levels=levels, **settings)
 
 
 @dataclass

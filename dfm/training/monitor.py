@@ -1,18 +1,25 @@
 """Where a run's numbers go, on rank 0: the run folder's logs, TensorBoard, wandb and the terminal."""
 
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from dfm.config.schema import Config
+from dfm.encoders.video_file import write_video
 from dfm.seeds import derive_seed
 from dfm.training.run_folder import METRICS, VALIDATION, RunFolder
 
 _PLAIN_LINE_EVERY_S = 10
+_TENSORBOARD_SIDE = 256
 
 
 class Monitor(ExitStack):
@@ -77,6 +84,19 @@ class Monitor(ExitStack):
         self._log(VALIDATION, {"step": step, "loss": loss}, "validation")
         self.say(f"step {step}: validation loss {loss:.4f}")
 
+    def samples(self, step: int, clips: Iterable[tuple[Path, Tensor]], fps: float) -> None:
+        """Both loggers are handed encoded files, as they need moviepy to encode videos themselves."""
+        for prompt, (file, pixels) in zip(self.config.samples.prompts, clips, strict=True):
+            tag = f"samples/{file.stem}"
+            if self.tensorboard:
+                self.tensorboard.file_writer.add_summary(_animation(tag, pixels, fps), step)
+            if self.wandb:
+                import wandb
+
+                media = partial(wandb.Video, format="mp4") if file.suffix == ".mp4" else wandb.Image
+                self.wandb.log({tag: media(str(file), caption=prompt), "step": step})
+        self.say(f"step {step}: samples are in {file.parent}")
+
     def _log(self, file: str, line: dict[str, Any], group: str | None) -> None:
         finite = {key: value for key, value in line.items() if math.isfinite(value)}
         if self.folder:
@@ -87,3 +107,14 @@ class Monitor(ExitStack):
                 self.tensorboard.add_scalar(tag, value, line["step"])
         if self.wandb and points:
             self.wandb.log(points | {"step": line["step"]})
+
+
+def _animation(tag: str, pixels: Tensor, fps: float) -> Any:
+    """A TensorBoard image that is a GIF. Those are bulky, so it is a small one."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    small = avg_pool2d(pixels, max(1, min(pixels.shape[-2:]) // _TENSORBOARD_SIDE))
+    with TemporaryDirectory() as folder:
+        write_video(file := Path(folder, "clip.gif"), small, fps)
+        image = Summary.Image(height=small.shape[2], width=small.shape[3], encoded_image_string=file.read_bytes())
+    return Summary(value=[Summary.Value(tag=tag, image=image)])

@@ -1,13 +1,16 @@
 """From `model.preset` or `model.pretrained` to an architecture. Only configs are read: no weights, and no torch."""
 
 from pathlib import Path
+from typing import Any
 
 from dfm.config.checks import SIZE_KEYS
+from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import ModelConfig
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
 from dfm.models.families import DEFAULT_PRESET, FAMILIES, PRESETS
-from dfm.training.run_folder import Origin, RunFolder
+from dfm.training.experts import EXPERTS, expert_name, holds_experts
+from dfm.training.run_folder import Origin, RunFolder, RunRecord
 
 
 def resolve_model(config: ModelConfig) -> tuple[Architecture, Origin]:
@@ -17,29 +20,63 @@ def resolve_model(config: ModelConfig) -> tuple[Architecture, Origin]:
         if name.lower() not in PRESETS:
             raise UserError(f"model.preset={name} is unknown; choose one of {', '.join(PRESETS)}")
         return PRESETS[name.lower()].model_copy(update=sizes), Origin()
-    architecture, origin = resolve_pretrained(config.pretrained)
+    architecture, origin = resolve_pretrained(config.pretrained, config.expert)
     for key, value in sizes.items():
         if value != (actual := getattr(architecture, key)):
             raise UserError(f"model.{key}={value}, but model.pretrained has {actual}; remove the key")
     return architecture, origin
 
 
-def resolve_pretrained(source: str, component: str = "transformer") -> tuple[Architecture, Origin]:
-    """`source` is a run folder, a Diffusers pipeline folder or a hub id."""
-    if (run := RunFolder(Path(source).expanduser().resolve())).exists:
+def resolve_pretrained(source: str, expert: str | None = None) -> tuple[Architecture, Origin]:
+    """`source` is a run folder, a Diffusers pipeline folder or a hub id. Of two experts, the default is the first."""
+    architecture, origin = _resolve(source, EXPERTS[expert or "high_noise"])
+    if expert and not (origin.boundary and origin.component == EXPERTS[expert]):
+        raise UserError(f"{source} has no {expert} expert; remove model.expert, or name a model that has two experts")
+    return architecture, origin
+
+
+def _resolve(source: str, component: str) -> tuple[Architecture, Origin]:
+    folder = Path(source).expanduser().resolve()
+    if holds_experts(folder):
+        folder /= expert_name(component)
+        RunFolder(folder).record()
+    if (run := RunFolder(folder)).exists:
         record = run.record()
         pinned = {"named": source, "run": run.path, "step": run.checkpoint().step}
         return record.architecture, record.origin.model_copy(update=pinned)
 
     from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json
 
-    pipeline, transformer = read_json(fetch(source) / MODEL_INDEX), Component.find(source, component)
+    pipeline = read_json(fetch(source) / MODEL_INDEX)
+    boundary = pipeline.get("boundary_ratio")
+    if boundary is not None and not 0 < boundary < 1:
+        raise UserError(f"{source} has boundary_ratio={boundary}; in its {MODEL_INDEX}, set that between 0 and 1")
+    transformer = Component.find(source, component if boundary else "transformer")
     for family in FAMILIES:
         if family.diffusers_class == transformer.kind:
-            origin = Origin(named=source, pipeline=canonical(source), component=component)
+            origin = Origin(named=source, pipeline=canonical(source), component=component, boundary=boundary)
             return family.from_diffusers(transformer.config, pipeline), origin
     supported = " or ".join(family.diffusers_class for family in FAMILIES)
     raise UserError(f"{source} holds a {transformer.kind}; use a pipeline with a {supported}")
+
+
+def scheduler_of(origin: Origin) -> dict[str, Any]:
+    """The config of the Diffusers scheduler that goes with a model."""
+    from dfm.diffusion.samplers import FLOW_SCHEDULER
+    from dfm.encoders.sources import fetch, read_json
+
+    return read_json(fetch(origin.pipeline) / "scheduler/scheduler_config.json") if origin.pipeline else FLOW_SCHEDULER
+
+
+def encoders_of(record: RunRecord) -> EncoderSpec:
+    """A pipeline's encoders fit the data it was tuned on, whose own may have stayed on the machine that prepared it."""
+    from dfm.encoders import describe
+
+    if not record.origin.pipeline:
+        return record.encoders
+    kept = record.encoders.model_dump(include={"fps", "vae_fingerprint", "text_fingerprint"})
+    is_mock = record.encoders == record.architecture.mock_encoders()
+    return describe(record.origin.pipeline, fingerprints=False).model_copy(update={} if is_mock else kept)
 
 
 def check_divisible(config: ModelConfig, architecture: Architecture) -> None:

@@ -39,6 +39,14 @@ class Origin(BaseModel):
     component: str = "transformer"
     run: Path | None = None
     step: int | None = None
+    boundary: float | None = None  # in a pipeline of two experts, the noise level at which they meet
+
+    @property
+    def levels(self) -> tuple[float, float]:
+        """The noise levels that the component serves."""
+        if self.boundary is None:
+            return 0.0, 1.0
+        return (self.boundary, 1.0) if self.component == "transformer" else (0.0, self.boundary)
 
 
 class RunRecord(_Versioned):

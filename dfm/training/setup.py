@@ -1,6 +1,7 @@
 """Everything that is decided before a run starts, and every refusal that needs its data or its folder."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dfm import encoders
@@ -10,7 +11,8 @@ from dfm.config.schema import Config
 from dfm.data.loader import Loader, Source, open_source
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
-from dfm.training.origin import check_divisible, resolve_model
+from dfm.training.experts import EXPERTS, expert_name, holds_experts
+from dfm.training.origin import check_divisible, resolve_model, resolve_pretrained
 from dfm.training.run_folder import Checkpoint, Origin, RunFolder, RunRecord
 
 _BATCH_KEY = "train.global_batch_size"
@@ -27,6 +29,45 @@ class Setup:
 
 def updated(config: Config, section: str, **values: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def runs_of(config: Config) -> list[Config]:
+    """The config itself or, for a model of two experts, one for each, whose run folder lies within the given one."""
+    save = config.checkpoint.save
+    if save and RunFolder(save).exists:
+        return [config]
+    experts = [config.model.expert] if config.model.expert else _experts_to_train(config)
+    if save and holds_experts(save) and not experts:
+        raise UserError(
+            f"checkpoint.save={save} holds the runs of two experts, and the model has one; name a new folder"
+        )
+    return [_for_expert(config, name) for name in experts] or [config]
+
+
+def _experts_to_train(config: Config) -> list[str]:
+    save, load = config.checkpoint.save, config.checkpoint.load
+    if save and all(RunFolder(save / name).exists for name in EXPERTS):
+        return list(EXPERTS)
+    source = str(load) if load and (holds_experts(load) or RunFolder(load).exists) else config.model.pretrained
+    if not source:
+        return []
+    if (run := RunFolder(Path(source).expanduser())).exists:
+        origin = run.record().origin
+        return [expert_name(origin.component)] if origin.boundary else []
+    return list(EXPERTS) if holds_experts(run.path) or resolve_pretrained(source)[1].boundary else []
+
+
+def _for_expert(config: Config, name: str) -> Config:
+    save, load, logger = config.checkpoint.save, config.checkpoint.load, config.logger
+    if load and not RunFolder(load).exists:
+        load /= name
+    config = updated(updated(config, "model", expert=name), "checkpoint", save=save and save / name, load=load)
+    return updated(
+        config,
+        "logger",
+        tensorboard_dir=logger.tensorboard_dir and logger.tensorboard_dir / name,
+        wandb_exp_name=logger.wandb_exp_name and f"{logger.wandb_exp_name}-{name}",
+    )
 
 
 def set_up(config: Config, world_size: int) -> Setup:
@@ -117,6 +158,7 @@ def _identity(record: RunRecord) -> dict[str, Any]:
         "engine": record.engine,
         **{f"model.{key}": value for key, value in record.architecture},
         "model.pretrained": str(record.origin.run or record.origin.pipeline),
+        "model.expert": record.origin.boundary and expert_name(record.origin.component),
         "lora.rank and lora.alpha": record.lora,
         "whether ema.decay is set": record.ema,
         "diffusion.objective": record.objective,

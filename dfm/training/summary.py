@@ -24,6 +24,7 @@ def summary(setup: Setup, device: torch.device, fused: bool, recomputation: Reco
             f"{architecture.family}, {architecture.num_layers} layers of width {architecture.hidden_size}",
             f"{millions:,.1f}M parameters",
             f"from {record.origin.named or 'scratch'}",
+            config.model.expert and f"the {config.model.expert} expert",
             record.lora and f"LoRA rank {record.lora[0]}",
         ],
         "data": [

@@ -1,0 +1,113 @@
+"""`dfm export` as a function."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from dfm import encoders
+from dfm.diffusion.samplers import build_scheduler
+from dfm.encoders.sources import MODEL_INDEX
+from dfm.errors import UserError
+from dfm.inference import wan
+from dfm.inference.lora import save_lora
+from dfm.inference.source import NOTES, Model, Notes, open_model
+from dfm.models.architecture import Architecture
+from dfm.models.build import Weights
+from dfm.training.experts import expert_name, runs_in
+from dfm.training.weights import trained_weights
+
+SHARD_BYTES = 2**30
+"""An export holds one shard in memory at a time."""
+
+_DRAFT = ".unfinished-export"
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    step: int | None = None,
+    ema: bool = False,
+    merge: bool = False,
+    precision: Literal["fp32", "bf16"] = "fp32",
+) -> Path:
+    """Write a checkpoint, by default the latest, into a new folder as a Diffusers pipeline, and return the folder.
+
+    A LoRA run gives its adapter instead, unless `merge` folds that into the pipeline's weights.
+    """
+    run, out = Path(run).expanduser(), Path(out).expanduser()
+    if not (runs := runs_in(run)):
+        raise UserError(f"{run} is not a run folder; give the checkpoint.save of a run")
+    records = [part.record() for part in runs]
+    if merge and not any(record.lora for record in records):
+        raise UserError(f"{run} trained no LoRA, so there is nothing to merge; leave out --merge")
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    with _new_folder(out) as draft:
+        if merge or not all(record.lora for record in records):
+            _save_pipeline(open_model(run, step, ema), draft, dtype)
+        else:
+            for part, record in zip(runs, records, strict=True):
+                folder = draft / expert_name(record.origin.component) if record.origin.boundary else draft
+                save_lora(record, trained_weights(part, step, ema), folder, dtype)
+    return out
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A draft whose files appear in `out` once all are written. An earlier export may be the last copy of a model."""
+    existed, draft = out.exists(), out / _DRAFT
+    if existed and (not out.is_dir() or any(entry != draft for entry in out.iterdir())):
+        raise UserError(
+            f"{out} already exists, and an export overwrites nothing; name a new folder, or delete that one"
+        )
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == MODEL_INDEX):
+            entry.rename(out / entry.name)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"the export to {out} failed ({error}); check the path and the free space") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not existed and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _save_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    index = wan.pipeline_entries(model.architecture, model.boundary) | encoders.save_components(model.encoders, folder)
+    for component, weights in model.experts.items():
+        save_transformer(model.architecture, weights(), folder / component, dtype)
+        index[component] = ["diffusers", model.architecture.diffusers_class]
+    scheduler = build_scheduler(model.scheduler)
+    scheduler.save_config(folder / "scheduler")
+    index |= {"scheduler": ["diffusers", type(scheduler).__name__], "_diffusers_version": version("diffusers")}
+    (folder / NOTES).write_text(Notes(size=model.size, fps=model.encoders.fps).model_dump_json(indent=2))
+    (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def save_transformer(architecture: Architecture, weights: Weights, folder: Path, dtype: torch.dtype) -> None:
+    """What the stock model's `save_pretrained` would write, without ever holding the model."""
+    with torch.device("meta"):
+        stock = architecture.stock_model()
+    stock.save_config(folder)
+    plan = split_state_dict_into_shards_factory(
+        stock.state_dict(),
+        get_storage_size=lambda tensor: tensor.numel() * dtype.itemsize,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in plan.filename_to_tensors.items():
+        save_file({name: weights.read(name).to(dtype) for name in names}, folder / file, {"format": "pt"})
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
+        (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,93 @@
+"""A trained model, wherever it is kept. Opening one reads only configs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from dfm import encoders
+from dfm.config.encoders import EncoderSpec
+from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json
+from dfm.errors import UserError
+from dfm.models.architecture import Architecture
+from dfm.models.build import Weights
+from dfm.sampling.prompts import Size
+from dfm.training.experts import EXPERTS, runs_in
+from dfm.training.origin import encoders_of, resolve_pretrained, scheduler_of
+from dfm.training.run_folder import Origin, RunFolder
+from dfm.training.weights import FileWeights, run_weights
+
+DEFAULT_SIZE = Size(frames=81, height=480, width=832)
+NOTES = "dfm.json"
+
+
+class Notes(BaseModel):
+    """What an export keeps of its run beside Diffusers' files, which have no place for it."""
+
+    format_version: int = 1
+    size: Size
+    fps: float
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    encoders: EncoderSpec
+    scheduler: dict[str, Any]  # the config of a Diffusers scheduler
+    size: Size  # to generate by default
+    experts: dict[str, Callable[[], Weights]] = field(repr=False)  # by pipeline component, the noisiest first
+    boundary: float | None = None  # the noise level below which a second expert takes over
+
+    def with_encoders(self, vae: str | Path | None, text_encoder: str | Path | None) -> Self:
+        """Find encoders in other places. They are checked against the recorded ones when they are loaded."""
+        places = {"vae": vae, "text_encoder": text_encoder}
+        changes = {name: canonical(place) for name, place in places.items() if place}
+        return replace(self, encoders=self.encoders.model_copy(update=changes))
+
+
+def open_model(source: str | Path, step: int | None = None, ema: bool = False) -> Model:
+    """`source` is a run folder, a Diffusers pipeline folder or a hub id. `step` and `ema` choose within a run."""
+    if runs := runs_in(Path(source).expanduser()):
+        return _from_runs(runs, step, ema)
+    if step is not None or ema:
+        raise UserError(f"{source} is not a run folder, so it has no steps and no EMA; leave out --step and --ema")
+    if not (fetch(str(source)) / MODEL_INDEX).is_file():
+        raise UserError(f"{source} is neither a run nor a Diffusers pipeline; a LoRA goes after --lora")
+    return _from_pipeline(str(source))
+
+
+def _from_pipeline(source: str) -> Model:
+    architecture, origin = resolve_pretrained(source)
+    spec, size = encoders.describe(source, fingerprints=False), DEFAULT_SIZE
+    if (file := fetch(source) / NOTES).is_file():
+        try:
+            notes = Notes.model_validate(read_json(file))
+        except ValidationError:
+            raise UserError(
+                f"{file} is damaged; delete it, and give sizes with --height, --width and --frames"
+            ) from None
+        spec, size = spec.model_copy(update={"fps": notes.fps}), notes.size
+    return Model(architecture, spec, scheduler_of(origin), size, _stored_experts(origin), origin.boundary)
+
+
+def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
+    def weights(component: str) -> Weights:
+        return FileWeights(Component.find(str(origin.pipeline), component).weights())
+
+    return {name: partial(weights, name) for name in (EXPERTS.values() if origin.boundary else [origin.component])}
+
+
+def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
+    trained: dict[str, Callable[[], Weights]] = {}
+    for run in runs:
+        record, checkpoint = run.record(), run.checkpoint(step)
+        if ema and not checkpoint.record.ema:
+            raise UserError(f"{run.path} kept no EMA; leave out --ema, or train with ema.decay")
+        trained[record.origin.component] = partial(run_weights, run, checkpoint.step, ema)
+    origin, spec = record.origin, encoders_of(record)
+    experts = _stored_experts(origin) | trained if origin.boundary else trained  # a run of one expert keeps the other
+    size = Size.of_grid(record.longest, spec)
+    return Model(record.architecture, spec, scheduler_of(origin), size, experts, origin.boundary)
