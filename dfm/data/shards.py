@@ -14,7 +14,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 import numpy as np
 import safetensors.torch
@@ -56,30 +56,29 @@ class DatasetFolder:
         before = (self.previous or recipe).terms()
         for name, value in recipe.terms().items():
             if before.get(name) != value:
-                name = name.replace("text_fingerprint", "text encoder").replace("vae_fingerprint", "VAE")
                 raise UserError(
-                    f"{path} was made with other encoders or settings, which a dataset never mixes "
-                    f"({_change(name, before, recipe.terms())}); use the same ones, or a new output folder"
+                    f"{path} was made with {name} {before.get(name)}, not {value}, and a dataset never mixes "
+                    "encoders or settings; use the same ones, or a new output folder"
                 )
 
     def _previous_recipe(self) -> Recipe | None:
-        if self._claim.is_file():
-            return TypeAdapter(Recipe).validate_json(self._claim.read_bytes())
         if (self.path / manifest.MANIFEST).is_file():
             found = Manifest.parse((self.path / manifest.MANIFEST).read_bytes(), self.path)
             return Recipe(found.encoders, found.settings, found.source)
+        if self._claim.is_file():
+            holds_samples = (self.path / manifest.INDEX).exists() or any(committed(self.path))
+            return TypeAdapter(Recipe).validate_json(self._claim.read_bytes()) if holds_samples else None
         if self.path.exists() and (self.path.is_file() or any(item.name != STAGING for item in self.path.iterdir())):
             raise UserError(f"{self.path} exists and is not a dfm dataset; choose a new or empty output folder")
         return None
 
     def begin(self) -> None:
         """Make the folder ready for `Stage`s."""
-        self._claim.parent.mkdir(parents=True, exist_ok=True)
-        _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
-
-    def abandon(self) -> None:
-        """Undo `begin` after a run that has nothing to keep."""
-        shutil.rmtree(self.path / STAGING)
+        try:
+            self._claim.parent.mkdir(parents=True, exist_ok=True)
+            _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}; choose another output folder") from None
 
     def stored(self) -> dict[tuple[str, int], list[Stored]]:
         """The clips already encoded, by their source and its stamp."""
@@ -102,7 +101,7 @@ class DatasetFolder:
         return dict(found) | {(clips[0].source, clips[0].stamp): clips for clips in committed(self.path)}
 
     def finish(
-        self, samples: Iterable[Stored], empty_text: Tensor, skipped: Sequence[Skipped], val_share: float
+        self, samples: Sequence[Stored], empty_text: Tensor, skipped: Sequence[Skipped], val_share: float
     ) -> Manifest:
         """Make the dataset hold exactly these samples. If this is killed, `stored` still finds them all."""
         (self.path / "shards").mkdir(exist_ok=True)
@@ -133,6 +132,13 @@ class DatasetFolder:
             journal.unlink()
         shutil.rmtree(self.path / STAGING)
         return result
+
+    def give_up(self, skipped: Sequence[Skipped]) -> NoReturn:
+        """Fail because nothing is usable."""
+        if self.previous is not None or not skipped:  # an earlier dataset stays as it is
+            raise nothing_usable(skipped)
+        _write(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
+        raise UserError(f"{nothing_usable(skipped)} (all are in {self.path / manifest.SKIPPED})")
 
     def _write_split(self, split: Split, samples: Sequence[Stored]) -> Index:
         rows, shards = np.zeros(len(samples), manifest.ROW), []
@@ -182,8 +188,7 @@ def write_dataset(
             stored.append(stage.add(sample, clips[sample.source]))
             clips[sample.source] += 1
     if not stored:
-        dataset.abandon()
-        raise nothing_usable(skipped)
+        dataset.give_up(skipped)
     return dataset.finish(stored, empty_text, skipped, val_share)
 
 
@@ -194,10 +199,6 @@ def nothing_usable(skipped: Sequence[Skipped]) -> UserError:
     return UserError(
         f"no file is usable ({len(skipped)} skipped); fix them, starting with {first.source}: {first.reason}"
     )
-
-
-def _change(name: str, before: Mapping[str, object], now: Mapping[str, object]) -> str:
-    return f"{name} was {before.get(name)}, and is now {now[name]}" if name in now else f"its {name} differs"
 
 
 def _draw(*key: str) -> float:

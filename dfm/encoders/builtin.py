@@ -21,8 +21,12 @@ _TOKEN = re.compile(r"[a-zA-Z0-9\u00c0-\u167f\u1681-\u1fff]+|[^\s\x00-\x20]")
 
 
 def box_encode(pixels: Tensor) -> Tensor:
-    """[B, 3, 4n+1, H, W] -> [B, 12, n+1, H/8, W/8]. The first frame fills a latent frame by itself, as in Wan."""
-    means = F.avg_pool2d(pixels.flatten(1, 2), SPACE_STRIDE).unflatten(1, (3, -1))
+    """[B, 3, 4n+1, H, W] -> [B, 12, n+1, H/8, W/8]."""
+    return fold(F.avg_pool2d(pixels.flatten(1, 2), SPACE_STRIDE).unflatten(1, (3, -1)))
+
+
+def fold(means: Tensor) -> Tensor:
+    """Move four frames at a time into the channels. The first fills a latent frame by itself, as in Wan."""
     frames = torch.cat([means[:, :, :1]] * (TIME_STRIDE - 1) + [means], dim=2)
     return rearrange(frames, "b c (t f) h w -> b (f c) t h w", f=TIME_STRIDE)
 

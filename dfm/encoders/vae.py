@@ -1,5 +1,7 @@
 """Pixels to normalised latents and back, the same way for every kind of VAE."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,8 +24,6 @@ _FRAMES_AT_ONCE = 8  # through an image VAE
 
 @dataclass(frozen=True)
 class LatentSpace:
-    """Normalised latents are `(raw - mean) * scale`."""
-
     channels: int
     time_stride: int
     space_stride: int
@@ -57,7 +57,15 @@ class LatentSpace:
                 )
         return cls(channels, *strides, mean, scale)
 
-    def statistics(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+    def normalise(self, raw: Tensor) -> Tensor:
+        mean, scale = self._statistics(raw)
+        return (raw - mean) * scale
+
+    def restore(self, latents: Tensor) -> Tensor:
+        mean, scale = self._statistics(latents)
+        return latents / scale + mean
+
+    def _statistics(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and scale for [B, C, T, h, w] latents. Frames beyond a table take its last entry."""
         frames = torch.arange(latents.shape[2])
         mean, scale = (table[:, frames.clamp(max=table.shape[1] - 1), None, None] for table in (self.mean, self.scale))
@@ -68,8 +76,8 @@ def _table(values: float | list[float], rows: int = 1) -> Tensor:
     return torch.tensor(values, dtype=torch.float32).view(rows, -1)
 
 
-class Vae:
-    """Works in fp32, takes tensors from any device, and returns them on its own. This base is the built-in VAE."""
+class Vae(ABC):
+    """Works in fp32, takes tensors from any device, and returns them on its own."""
 
     def __init__(self, space: LatentSpace, device: torch.device | str) -> None:
         self.space = space
@@ -78,16 +86,40 @@ class Vae:
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
         """[B, 3, F, H, W] in [-1, 1] -> normalised [B, C, T, h, w]: the mode, never a draw."""
-        raw = self._encode(pixels.to(self.device, torch.float32))
-        mean, scale = self.space.statistics(raw)
-        return (raw - mean) * scale
+        return self.space.normalise(self._encode(pixels.to(self.device, torch.float32)))
+
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        """The same for [B, F, H, W, 3] bytes, as decoders give them."""
+        return self.encode(to_pixels(frames.to(self.device)))
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Normalised [B, C, T, h, w] -> [B, 3, F, H, W] in [-1, 1]."""
-        latents = latents.to(self.device, torch.float32)
-        mean, scale = self.space.statistics(latents)
-        return self._decode(latents / scale + mean).clamp_(-1, 1)
+        return self._decode(self.space.restore(latents.to(self.device, torch.float32))).clamp_(-1, 1)
+
+    @abstractmethod
+    def _encode(self, pixels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _decode(self, raw: Tensor) -> Tensor: ...
+
+
+def to_pixels(frames: Tensor) -> Tensor:
+    """[B, F, H, W, 3] in [0, 255] -> a new [B, 3, F, H, W] in [-1, 1]."""
+    pixels = frames.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return pixels.div_(255).mul_(2).sub_(1)
+
+
+class _BuiltinVae(Vae):
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        # Adding up the boxes as integers spares a float copy of the clip, which would cost more than decoding it.
+        side = builtin.SPACE_STRIDE
+        rows = frames.to(self.device).unflatten(2, (-1, side))
+        sums = rows[:, :, :, 0].to(torch.int16)
+        for row in range(1, side):
+            sums += rows[:, :, :, row]
+        means = sum(sums.unflatten(3, (-1, side)).unbind(4), torch.tensor(0)) / side**2
+        return self.space.normalise(builtin.fold(to_pixels(means)))
 
     def _encode(self, pixels: Tensor) -> Tensor:
         return builtin.box_encode(pixels)
@@ -118,7 +150,7 @@ class _FrameVae(_VideoVae):
         return _frame_by_frame(super()._decode, raw)
 
 
-def _frame_by_frame(function: Any, clips: Tensor) -> Tensor:
+def _frame_by_frame(function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
     frames = rearrange(clips, "b c t h w -> (b t) c h w")
     results = torch.cat([function(chunk) for chunk in frames.split(_FRAMES_AT_ONCE)])
     return rearrange(results, "(b t) c h w -> b c t h w", b=len(clips))
@@ -134,7 +166,7 @@ def load_vae(source: str | Path, device: torch.device | str = "cpu", tile_above:
     """`source` is `builtin`, or a hub id or folder that holds a VAE or a pipeline."""
     component = find_vae(source)
     if component is None:
-        return Vae(LatentSpace.builtin(), device)
+        return _BuiltinVae(LatentSpace.builtin(), device)
     import diffusers
 
     space = LatentSpace.of(component)

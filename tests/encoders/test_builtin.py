@@ -62,3 +62,9 @@ def test_the_pair_runs_in_a_stock_pipeline(tmp_path):
     )
     assert torch.equal(load_vae(tmp_path).decode(latents).transpose(1, 2) * 0.5 + 0.5, video)
     assert describe(tmp_path) == describe("builtin")
+
+
+def test_bytes_encode_like_pixels():
+    frames, vae = torch.randint(256, (2, 5, 16, 24, 3), dtype=torch.uint8), load_vae("builtin")
+    frames[0, 0] = 255
+    torch.testing.assert_close(vae.encode_frames(frames), vae.encode(frames.permute(0, 4, 1, 2, 3) / 127.5 - 1))

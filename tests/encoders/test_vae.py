@@ -73,7 +73,7 @@ def test_the_cosmos_tokenizer_is_normalised_frame_by_frame(tmp_path):
 
 
 @pytest.mark.slow
-def test_stable_diffusions_vae_reconstructs_a_photograph():
+def test_stable_diffusions_vae_from_the_hub():
     from sklearn.datasets import load_sample_image
 
     photo = torch.tensor(load_sample_image("flower.jpg")[150:278, 250:378]).permute(2, 0, 1)[None, :, None] / 127.5 - 1
@@ -81,4 +81,5 @@ def test_stable_diffusions_vae_reconstructs_a_photograph():
     latents = vae.encode(photo)
     assert latents.shape == (1, 4, 1, 16, 16)
     assert 0.5 < latents.std() < 2
-    assert (vae.decode(latents) - photo).abs().mean() < 0.1
+    expected = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse")(photo[:, :, 0]).sample.clamp(-1, 1)
+    torch.testing.assert_close(vae.decode(latents)[:, :, 0], expected, atol=1e-3, rtol=0)

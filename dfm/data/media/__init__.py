@@ -1,0 +1,1 @@
+"""Videos and images, decoded as a player shows them."""
