@@ -16,7 +16,7 @@ from torch import Tensor
 from dfm.config.encoders import EncoderSpec
 from dfm.data.manifest import VAL_SHARE, Manifest, Skipped
 from dfm.data.pickles import load_plain
-from dfm.data.shards import DatasetFolder, Recipe, nothing_usable, write_dataset
+from dfm.data.shards import DatasetFolder, Recipe, write_dataset
 from dfm.data.staging import EncodedSample
 from dfm.encoders import describe, load_text_encoder
 from dfm.encoders.text import MAX_TOKENS
@@ -50,7 +50,8 @@ def import_dataset(
     samples = _usable(source, track(files), encoders, skipped)
     first = next(samples, None)
     if first is None:
-        raise nothing_usable(skipped)
+        example = f", starting with {skipped[0].source}: {skipped[0].reason}" if skipped else ""
+        raise UserError(f"no sample in {source} is usable ({len(skipped)} skipped); fix them{example}")
     encoders = encoders or _assumed_encoders(first)
     DatasetFolder(out, Recipe(encoders))  # refuses a foreign folder before a text encoder loads
     like = first.texts[0]

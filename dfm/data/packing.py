@@ -78,7 +78,7 @@ def _fit_decreasing(histogram: list[tuple[int, int]], capacity: int, spread_over
         while left:
             fullest = bisect_left(packs, (length,))
             if fullest == len(packs):
-                room, held, copies = capacity, (), left
+                room, held, copies = Pattern(capacity, (), left)
                 each = min(room // length, left)
                 filled = copies = left // each
             else:
@@ -103,7 +103,7 @@ def balance(costs: NDArray[np.float64], size: int, head: int, random: np.random.
     head = min(head, len(costs))
     ends, whole = np.split(ranked, [head + (len(costs) - head) % size])
     random.shuffle(ends)
-    steps = []
+    steps: list[NDArray[np.intp]] = []
     for start, stop in _bands(costs[whole], size):
         tiers = whole[start:stop].reshape(size, -1)  # each of the band's steps takes one pack of each tier
         steps.extend(np.take_along_axis(tiers, random.random_sample(tiers.shape).argsort(kind="stable"), axis=1).T)

@@ -14,6 +14,7 @@ from dfm.data.manifest import SKIPPED, parse_skipped
 from dfm.data.packing import count_packs
 from dfm.data.prepared import PreparedDataset
 from dfm.errors import UserError
+from dfm.training.experts import EXPERTS, holds_experts
 from dfm.training.run_folder import VALIDATION, RunFolder
 
 type Facts = dict[str, Any]
@@ -23,18 +24,22 @@ _RECENT_STEPS = 20
 
 
 def inspect(path: str | Path, pack_tokens: int | None = None) -> Facts:
-    """`kind` says which it is. A dataset's packs hold `pack_tokens`, by default those of its longest sample."""
-    run = RunFolder(Path(path))
-    if run.exists:
+    """`kind` is `dataset` or `run`, or else `blend` or `experts`, whose `parts` are datasets or runs.
+
+    A dataset's packs hold `pack_tokens`, by default those of its longest sample.
+    """
+    folders = [Path(path, name) for name in EXPERTS] if holds_experts(Path(path)) else [Path(path)]
+    if runs := [run for run in map(RunFolder, folders) if run.exists]:
         if pack_tokens:
             raise UserError(f"{path} is a run, and --pack-tokens is for datasets; leave it out")
-        return _run(run)
+        facts = list(map(_run, runs))
+        return {"kind": "experts", "path": str(path), "parts": facts} if holds_experts(Path(path)) else facts[0]
     blend = Blend.open(path)
     if not names_metadataset(str(path)):
         return _dataset(blend.reference, pack_tokens)
     total = sum(weight for _, weight in blend.train)
     members = [_dataset(samples.dataset, pack_tokens) | {"share": weight / total} for samples, weight in blend.train]
-    return {"kind": "blend", "path": str(path), "datasets": members}
+    return {"kind": "blend", "path": str(path), "parts": members}
 
 
 def _dataset(dataset: PreparedDataset, pack_tokens: int | None) -> Facts:

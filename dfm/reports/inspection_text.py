@@ -13,8 +13,8 @@ _LISTED = 10
 
 
 def as_text(facts: Facts) -> str:
-    if facts["kind"] == "blend":
-        return "\n\n".join(map(as_text, facts["datasets"]))
+    if "parts" in facts:
+        return "\n\n".join(map(as_text, facts["parts"]))
     rows = _run(facts) if facts["kind"] == "run" else _dataset(facts)
     return "\n".join(f"{label:<14}{_printable(value)}" for label, value in [(facts["kind"], facts["path"]), *rows])
 

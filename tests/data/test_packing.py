@@ -77,7 +77,7 @@ def test_a_blend_draws_by_weight_and_evenly_within_each_dataset():
 def test_a_realistic_mix_is_full_balanced_and_mixed(ranks, image_share):
     schedule = schedule_for(realistic_lengths(20_000, image_share), 32_760, ranks)
     steps = pack_lengths(schedule, 3 * schedule.first_epoch_packs() // ranks)
-    costs = np.array([[sum(map(wan_flops, pack)) for pack in step] for step in steps])
+    costs = np.array([[sum(map(wan_flops, pack)) for pack in step] for step in steps], float)
     assert np.mean([sum(pack) for step in steps for pack in step]) >= 0.97 * 32_760
     assert (costs.max(axis=1) / costs.mean(axis=1)).max() <= 1.15
     kinds = [{length > 1560 for pack in step for length in pack} for step in steps]
@@ -87,5 +87,5 @@ def test_a_realistic_mix_is_full_balanced_and_mixed(ranks, image_share):
 @pytest.mark.parametrize("ranks", [8, 64])
 def test_steps_are_balanced_when_a_pack_is_one_clip_or_all_images(ranks):
     steps = pack_lengths(schedule_for([32_760] * 1001 + [1560] * 3000, 32_760, ranks), 4000 // ranks)
-    costs = np.array([[sum(map(wan_flops, pack)) for pack in step] for step in steps])
+    costs = np.array([[sum(map(wan_flops, pack)) for pack in step] for step in steps], float)
     assert (costs.max(axis=1) / costs.mean(axis=1)).max() <= 1.15

@@ -1,7 +1,10 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
 from itertools import islice
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from dfm.data.staging import EncodedSample
 from dfm.encoders import describe, load_text_encoder, load_vae
 from dfm.errors import UserError
 from dfm.models.families import PRESETS
-from dfm.reports.contact_sheet import contact_sheet
+from dfm.reports.contact_sheet import write_contact_sheet
 from dfm.reports.inspection import inspect
 from dfm.training.run_folder import METRICS, VALIDATION, CheckpointRecord, Location, Origin, RunFolder, RunRecord
 from tests.support.stored import SPEC, loader_for, write_numbered
@@ -100,6 +103,12 @@ def test_a_runs_progress_and_complete_checkpoints(run, capsys):
         assert part in output
 
 
+def test_a_run_of_two_experts_shows_both(run, tmp_path, capsys):
+    for name in ("high_noise", "low_noise"):
+        shutil.copytree(run.path, tmp_path / "experts" / name)
+    assert printed(capsys, tmp_path / "experts").count("step 0 of 10") == 2
+
+
 def test_it_does_not_import_torch(dataset, run):
     for path in (dataset, run.path):
         command = [sys.executable, "-X", "importtime", "-m", "dfm", "inspect", path]
@@ -112,14 +121,31 @@ def test_a_path_that_is_neither(tmp_path):
         inspect(tmp_path)
 
 
-def test_the_contact_sheet_shows_decoded_frames_and_captions(tmp_path, capsys):
-    caption, colour = r"costs $5, or $\frac 6", [200, 40, 90]
-    pixels = (torch.tensor(colour) / 127.5 - 1).view(1, 3, 1, 1, 1).expand(1, 3, 9, 32, 48)
+COLOUR = [200, 40, 90]
+
+
+def one_colour_dataset(folder, caption):
+    pixels = (torch.tensor(COLOUR) / 127.5 - 1).view(1, 3, 1, 1, 1).expand(1, 3, 9, 32, 48)
     text, empty = load_text_encoder("builtin").encode([caption, ""])
     sample = EncodedSample("a.mp4", load_vae("builtin").encode(pixels)[0], [caption], [text])
-    write_dataset(tmp_path / "data", [sample], describe("builtin"), empty_text=empty)
-    (axes,) = contact_sheet(tmp_path / "data").axes
-    assert axes.get_title("left") == f"a.mp4  (9 x 32 x 48)\n{caption}"
-    assert np.array_equal(axes.images[0].get_array(), np.tile(colour, (32, 4 * 48, 1)))
-    printed(capsys, tmp_path / "data", "--sheet", tmp_path / "sheet.png")
-    assert (np.array(Image.open(tmp_path / "sheet.png").convert("RGB")) == colour).all(axis=2).mean() > 0.1
+    write_dataset(folder, [sample], describe("builtin"), empty_text=empty)
+    return folder
+
+
+def test_a_sheet_as_a_picture(tmp_path, capsys):
+    printed(capsys, one_colour_dataset(tmp_path / "data", r"costs $\frac or $6"), "--sheet", tmp_path / "sheet.png")
+    assert (np.array(Image.open(tmp_path / "sheet.png").convert("RGB")) == COLOUR).all(axis=2).mean() > 0.1
+
+
+def test_a_sheet_as_a_page(tmp_path, capsys):
+    printed(capsys, one_colour_dataset(tmp_path / "data", "<script>一只兔子"), "--sheet", tmp_path / "sheet.html")
+    page = (tmp_path / "sheet.html").read_text(encoding="utf-8")
+    assert "a.mp4 (9 x 32 x 48)" in page and "&lt;script&gt;一只兔子" in page
+    with urlopen(re.search(r'src="(data:[^"]+)"', page)[1]) as strip:
+        assert np.array_equal(Image.open(strip), np.tile(COLOUR, (32, 4 * 48, 1)))
+
+
+def test_a_sheet_needs_a_vae_and_a_place(dataset, tmp_path):
+    for file, message in [("sheet.png", "--model"), ("sheet.txt", ".png or .html"), ("absent/sheet.png", "exists")]:
+        with pytest.raises(UserError, match=message):
+            write_contact_sheet(dataset, tmp_path / file)
