@@ -49,8 +49,12 @@ def save_pretrained(folder, architecture=TINY):
     return folder
 
 
+def overrides_of(settings):
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+
+
 def config_of(settings):
-    return load_config(overrides=[f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()])
+    return load_config(overrides=overrides_of(settings))
 
 
 def train_with(settings):
@@ -81,12 +85,12 @@ def gradients(folder, settings, ranks=1):
 def stock_gradients(settings):
     """The first step's loss, gradient norm and gradients from the stock model. `settings` has no layout keys."""
     setup = set_up(config_of(settings), world_size=1)
-    stock, weights = setup.record.architecture.stock_model(), initial_weights(setup.record)
+    stock, weights = setup.record.architecture.stock_model().double(), initial_weights(setup.record)
     stock.load_state_dict({name: weights.read(name) for name in stock.state_dict()})
     key = setup.config.rng.seed, "train"
     step = noise_batch(next(setup.loader.batches(1, 0, 1)), build_objective(setup.config.diffusion), key)
     prediction = torch.cat([stock_prediction(stock, part.inputs) for part in step.microbatches])
-    loss = torch.nn.functional.mse_loss(prediction, torch.cat([part.target for part in step.microbatches]))
+    loss = torch.nn.functional.mse_loss(prediction, torch.cat([part.target for part in step.microbatches]).double())
     loss.backward()
-    grads = {name: parameter.grad for name, parameter in stock.named_parameters()}
+    grads = {name: parameter.grad.float() for name, parameter in stock.named_parameters()}
     return {"loss": loss.item(), "grad_norm": torch.nn.utils.get_total_norm(grads.values()).item()}, grads
