@@ -5,9 +5,11 @@ The shards depend on the samples alone: not on how many ranks encoded them, nor 
 
 import hashlib
 import io
+import os
 import re
 import shutil
 import tarfile
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -136,9 +138,9 @@ class DatasetFolder:
     def give_up(self, skipped: Sequence[Skipped]) -> NoReturn:
         """Fail because nothing is usable."""
         if self.previous is not None or not skipped:  # an earlier dataset stays as it is
-            raise nothing_usable(skipped)
+            raise _nothing_usable(skipped)
         _write(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
-        raise UserError(f"{nothing_usable(skipped)} (all are in {self.path / manifest.SKIPPED})")
+        raise UserError(f"{_nothing_usable(skipped)} (all are in {self.path / manifest.SKIPPED})")
 
     def _write_split(self, split: Split, samples: Sequence[Stored]) -> Index:
         rows, shards = np.zeros(len(samples), manifest.ROW), []
@@ -192,7 +194,7 @@ def write_dataset(
     return dataset.finish(stored, empty_text, skipped, val_share)
 
 
-def nothing_usable(skipped: Sequence[Skipped]) -> UserError:
+def _nothing_usable(skipped: Sequence[Skipped]) -> UserError:
     if not skipped:
         return UserError("there are no samples to write; check the source folder")
     first = skipped[0]
@@ -227,7 +229,8 @@ def _index_for_energon(folder: Path, shards: list[str]) -> None:
 
     patterns = [(split, f"shards/{split}-") for split in SPLITS]
     (folder / ".nv-meta" / "index.sqlite").unlink(missing_ok=True)  # a killed run may have left it half written
-    with redirect_stdout(io.StringIO()):
+    # Energon prints, and Python warns that it forks. Its workers only read the shards, and use no thread of ours.
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         BaseWebdatasetFactory.prepare_dataset(
             folder, shards, split_parts_patterns=patterns, workers=min(8, len(shards))
         )
@@ -240,6 +243,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + ".partial")
     with partial.open("wb") as file:
         yield file
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)
 
 

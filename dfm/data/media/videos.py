@@ -44,9 +44,10 @@ def video_frames(path: Path, framing: Framing) -> Iterator[Shown]:
 def _timed(frames: Iterator[av.VideoFrame], stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
     """Each frame with its seconds since the first, then the last one again with the time at which it ends."""
     unit, usual = float(stream.time_base or 0), 1 / float(stream.guessed_rate or 25)
+    avi = stream.container.format.name == "avi"  # it stores no times of showing, and FFmpeg's guesses are out of order
     now, duration, before = 0.0, 0.0, None
     for frame in frames:
-        stamp = frame.best_effort_timestamp
+        stamp = frame.dts if avi else frame.best_effort_timestamp
         # Raw streams have no timestamps, and those of joined recordings start again.
         now += (stamp - before) * unit if stamp is not None and before is not None and stamp > before else duration
         yield now, frame
