@@ -7,6 +7,7 @@ optim/                 Adam's state and the EMA
 
 import logging
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -25,8 +26,9 @@ from dfm.training.stored_weights import StoredWeights
 
 _STATE, _UPDATES = "optim", "updates"
 
-# It advises on options of AutoModel's own recipes, which don't exist here.
+# The checkpointer advises on options of AutoModel's own recipes, and calls a deprecated part of PyTorch.
 checkpointing.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="nemo_automodel")
 
 
 def save(job: Job, step: int, optimizer: Optimizer) -> None:
@@ -43,10 +45,10 @@ def save(job: Job, step: int, optimizer: Optimizer) -> None:
         try:
             checkpointer.save_model(model, str(path))
             checkpointer.save_distributed_state(SimpleNamespace(state_dict=lambda: state), _STATE, str(path))
-        except CheckpointException as error:
-            (cause, _), *_ = error.failures.values()
+        except (CheckpointException, OSError) as error:
+            cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
             raise UserError(
-                f"could not write {path}, on a disk with {shutil.disk_usage(path).free / 1e9:.1f} GB free "
+                f"could not write {path}, on a disk with {shutil.disk_usage(job.folder.path).free / 1e9:.1f} GB free "
                 f"({str(cause).splitlines()[0]}); make room, and the same command resumes from the last checkpoint"
             ) from None
     job.commit_checkpoint(

@@ -1,0 +1,6 @@
+"""Fine-tune on the AutoModel engine: `torchrun --nproc-per-node 8 finetune.py -c wan_1.3b.yaml [key=value ...]`."""
+
+from dfm.cli.train import recipe
+
+if __name__ == "__main__":
+    recipe({"engine": "automodel", "diffusion": {"mode": "finetune"}})
