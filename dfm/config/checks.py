@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from dfm.config import bridge_keys
 from dfm.config.schema import Config, Section
 from dfm.errors import UserError
 
@@ -20,7 +21,12 @@ def changed_keys(config: Config) -> dict[str, Any]:
 
 
 def check(config: Config) -> None:
-    for problem in (*_other_engine(config), *_without_effect(config), *_conflicts(config)):
+    for problem in (
+        *_other_engine(config),
+        *_without_effect(config),
+        *_conflicts(config),
+        *bridge_keys.problems(config),
+    ):
         raise UserError(problem)
 
 
@@ -39,6 +45,15 @@ def data_parallel_size(config: Config, world_size: int) -> int:
         raise UserError(f"fsdp.replicas={config.fsdp.replicas} must divide the {size} data-parallel ranks")
     if config.fsdp.replicas == size > 1:
         raise UserError(f"fsdp.replicas={size} leaves each replica one data-parallel rank to shard over; lower it")
+    instances, sharers = (
+        config.ddp.passed_through.get("num_distributed_optimizer_instances", 1),
+        size * model.context_parallel_size,
+    )
+    if instances not in range(1, max(2, sharers)) or sharers % instances:
+        raise UserError(
+            f"ddp.num_distributed_optimizer_instances={instances} must split the {sharers} data- and context-parallel "
+            "ranks into equal groups of two or more"
+        )
     return size
 
 

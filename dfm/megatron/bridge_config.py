@@ -1,6 +1,8 @@
 """Our config in Bridge's terms."""
 
 import logging
+import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
@@ -16,15 +18,16 @@ from pydantic import TypeAdapter, ValidationError
 from dfm import ranks
 from dfm.config.schema import Config
 from dfm.errors import UserError
+from dfm.megatron import transformer_engine
+from dfm.training.job import Job
 
 
 @dataclass(kw_only=True)
 class ModelProvider(TransformerConfig):
     build: Callable[..., Any]
 
-    # Bridge's set-up asks every model for these, though only language models have them.
     seq_length: int
-    vocab_size: int = 1
+    vocab_size: int = 1  # Bridge's set-up asks every model for it
 
     def provide_distributed_model(self, ddp_config: Any, pg_collection: ProcessGroupCollection, **_: Any) -> list[Any]:
         return [self.build(self, ddp_config, pg_collection)]
@@ -50,15 +53,13 @@ class DataProvider(DatasetProvider):
 
 
 def bridge_config(
-    config: Config, model: Callable[..., Any], optimizer: Callable[..., Any], data: Callable[[], Iterator[Any]]
+    job: Job, model: Callable[..., Any], optimizer: Callable[..., Any], data: Callable[[], Iterator[Any]]
 ) -> bridge.ConfigContainer:
     """The three functions make the model, the optimizer and the micro-batches, once Bridge has made the groups."""
-    precision = {
-        "bf16": config.precision == "bf16",
-        "params_dtype": torch.bfloat16 if config.precision == "bf16" else torch.float32,
-    }
+    config = job.config
+    precision = {"bf16": job.dtype == torch.bfloat16, "params_dtype": job.dtype}
     container = bridge.ConfigContainer(
-        model=_model(config, build=model, **precision),
+        model=_model(job, build=model, **precision),
         optimizer=OptimizerProvider(
             build=optimizer, use_distributed_optimizer=True, **precision, **config.optimizer.model_dump()
         ),
@@ -91,32 +92,36 @@ def bridge_config(
     )
     for section in ("model", "train", "ddp", "dist"):
         _pass_through(section, getattr(config, section).passed_through, getattr(container, section))
+    # Asked for the CPU, Megatron-Core's linears stay on the meta device. Transformer Engine's would not.
+    container.model.use_cpu_initialization = not transformer_engine.is_wanted(container.model)
     _fit_overlap(container)
     return container
 
 
-def _model(config: Config, **options: Any) -> ModelProvider:
-    layout = config.model
+def _model(job: Job, **options: Any) -> ModelProvider:
+    layout = job.config.model
+    whole = transformer_engine.TOKEN_MULTIPLE * layout.tensor_model_parallel_size * layout.context_parallel_size
     return ModelProvider(
         tensor_model_parallel_size=layout.tensor_model_parallel_size,
         sequence_parallel=layout.sequence_parallel,
         context_parallel_size=layout.context_parallel_size,
         pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
-        # Megatron checks these sizes against the layout, for a transformer of its own that is never built.
-        # Ours takes any number of layers and tokens, so these are simply sizes that divide.
+        # Megatron demands that the layout divide these, for a transformer of its own that is never built.
         num_layers=layout.pipeline_model_parallel_size,
         num_attention_heads=layout.tensor_model_parallel_size,
-        hidden_size=layout.tensor_model_parallel_size,
-        seq_length=2 * layout.context_parallel_size,
+        # These size the buffers of `tp_comm_overlap`.
+        hidden_size=job.architecture.hidden_size,
+        seq_length=math.ceil(job.setup.loader.pack_tokens / whole) * whole,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
         pipeline_dtype=torch.float32,
         batch_p2p_sync=False,
         calculate_per_token_loss=True,  # sum gradients, never average: each loss is already its share of the mean
         gradient_accumulation_fusion=False,
-        # Together these leave Megatron's linears on the meta device.
+        fp8=layout.fp8,
+        fp8_recipe="tensorwise",
+        disable_parameter_transpose_cache=True,  # or an FP8 copy of every weight is kept between micro-batches
         init_model_with_meta_device=True,
-        use_cpu_initialization=True,
         perform_initialization=False,
         **options,
     )
@@ -136,6 +141,8 @@ def _scheduler(config: Config) -> bridge.SchedulerConfig:
 
 def _data_parallel(config: Config) -> bridge.DistributedDataParallelConfig:
     fully_sharded = config.ddp.use_megatron_fsdp
+    if fully_sharded and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+        raise UserError("ddp.use_megatron_fsdp cannot overlap its gathers with CUDA_DEVICE_MAX_CONNECTIONS=1; unset it")
     return bridge.DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         overlap_grad_reduce=True,

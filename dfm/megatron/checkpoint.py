@@ -27,8 +27,9 @@ _MOMENTS = {key: Location(storage="dcp", prefix=f"{_ADAM.prefix}{key}.") for key
 
 
 def save(optimizer: ShardedAdamW, folder: Path) -> None:
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead pins that much host memory for good
     try:
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_PiecePlanner(list(_pieces(optimizer))))
+        dcp.save({}, storage_writer=writer, planner=_PiecePlanner(list(_pieces(optimizer))))
     except dcp.CheckpointException as error:  # every rank gets it, whichever one failed
         cause, _ = next(iter(error.failures.values()))
         raise UserError(f"could not write {folder} ({cause}); make room, then run the same command to resume") from None

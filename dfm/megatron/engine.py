@@ -13,7 +13,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
-from dfm.megatron import checkpoint
+from dfm.megatron import checkpoint, transformer_engine
 from dfm.megatron.bridge_config import bridge_config
 from dfm.megatron.compat import quiet
 from dfm.megatron.optimizer import ShardedAdamW
@@ -25,8 +25,8 @@ from dfm.training.optimization import ema_decay
 def run(job: Job) -> None:
     destroy_global_state()  # of an earlier run in this process that failed
     training = Training(job)
-    config = bridge_config(job.config, training.build_model, training.build_optimizer, training.microbatches)
-    with quiet.no_advice():
+    config = bridge_config(job, training.build_model, training.build_optimizer, training.microbatches)
+    with quiet.no_advice(), transformer_engine.readied(config.model):
         pretrain(config, training.forward_step, callbacks=[training])
 
 
@@ -61,8 +61,9 @@ class Training(Callback):
         self.stage.config.finalize_model_grads_func = lambda model, _, **kw: finalize_model_grads(model, None, **kw)
 
     def microbatches(self) -> Iterator[Any]:
-        for self.step in self.job.steps(*self.data_rank):
-            yield from self.step.microbatches
+        for step in self.job.steps(*self.data_rank):
+            self.step = step
+            yield from step.microbatches
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.lr = self.optimizer.param_groups[0]["lr"]

@@ -1,10 +1,13 @@
 """Megatron-Core's parallel linears, in the form that the model's parallel plan asks for."""
 
+from functools import partial
+
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor, nn
+from torch import Tensor
 
-from dfm.models.plan import LinearKind
+from dfm.megatron import transformer_engine
+from dfm.models.plan import MakeLinear
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -28,5 +31,9 @@ class RowLinear(RowParallelLinear):
         return super().forward(x)[0]
 
 
-def parallel_linear(config: TransformerConfig, kind: LinearKind, inputs: int, outputs: int) -> nn.Module:
-    return (ColumnLinear if kind == "column" else RowLinear)(config, inputs, outputs)
+def linear_maker(config: TransformerConfig) -> MakeLinear | None:
+    if transformer_engine.is_wanted(config):
+        return partial(transformer_engine.linear, config)
+    if config.tensor_model_parallel_size == 1:
+        return None  # with nothing to split, the model's own linear is faster: it adds its bias within the matmul
+    return lambda kind, *sizes: (ColumnLinear if kind == "column" else RowLinear)(config, *sizes)

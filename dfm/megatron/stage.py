@@ -1,6 +1,5 @@
 """One pipeline stage of the model, as Megatron's schedules and data-parallel wrappers expect it."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from dfm import ranks
 from dfm.megatron.compat.data_parallel import BlockwiseDataParallel, BlockwiseFsdp, LoneDataParallel
-from dfm.megatron.linears import parallel_linear
+from dfm.megatron.linears import linear_maker
 from dfm.models.layout import Inputs
 from dfm.ops.parallel import Parallel
 from dfm.training.job import Job
@@ -28,9 +27,7 @@ class Stage(MegatronModule):
         super().__init__(config)
         self.groups = groups
         parallel = Parallel(groups.tp, groups.cp, config.sequence_parallel)
-        # With nothing to split, a plain linear is faster: it adds its bias within the matmul.
-        make_linear = partial(parallel_linear, config) if parallel.tp_size > 1 else None
-        self.model = job.build_model(parallel, groups.pp.rank(), groups.pp.size(), make_linear)
+        self.model = job.build_model(parallel, groups.pp.rank(), groups.pp.size(), linear_maker(config))
         self.model.to(config.params_dtype)
         self.pre_process, self.post_process = self.model.is_first_stage, self.model.is_last_stage
         self.received: Tensor | None = None

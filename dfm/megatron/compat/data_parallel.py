@@ -21,7 +21,7 @@ class BlockwiseDataParallel(DistributedDataParallel):
 
     def __init__(self, module: Any, **options: Any) -> None:
         model = module.model
-        # Buckets are gathered in the order of registration, and the first call waits for all that is outside the blocks.
+        # Buckets are gathered in order of registration, and the first call waits for all that is outside the blocks.
         model.blocks = model._modules.pop("blocks")
         super().__init__(module=module, **options)
 
