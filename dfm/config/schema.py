@@ -9,6 +9,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Engine = Literal["megatron", "automodel"]
 TrainingMode = Literal["pretrain", "finetune"]
+ObjectiveName = Literal["flow", "edm"]
 
 
 class Section(BaseModel):
@@ -150,10 +151,10 @@ class CheckpointConfig(BridgeSection):
 
 
 class DiffusionConfig(Section):
-    objective: Literal["flow", "edm"] | None = None
-    """Flow matching or EDM. By default, the one that the model was designed for."""
-    mode: TrainingMode = "finetune"
-    """The flow-matching preset that the next three keys default to; `--training-mode` sets it."""
+    objective: ObjectiveName | None = None
+    """Flow matching or EDM. By default, that of `model.pretrained`, or else flow matching for Wan and EDM for DiT."""
+    mode: TrainingMode | None = None
+    """The flow-matching preset that the next three keys default to: `finetune`, unless `--training-mode` sets it."""
     shift: PositiveFloat | None = None
     """Flow matching: above 1 it moves the noise levels towards pure noise."""
     logit_std: PositiveFloat | None = None
@@ -162,6 +163,10 @@ class DiffusionConfig(Section):
     """Flow matching: the share of draws that are uniform, and not logit-normal."""
     weight_by_noise: bool = False
     """Flow matching: weight each sample's loss by 1 + shift * level."""
+    log_sigma_mean: Annotated[float, Field(ge=-10, le=10)] | None = None
+    """EDM: the mean of the noise levels' logarithm, by default -0.4. Larger samples want more."""
+    log_sigma_std: Annotated[float, Field(gt=0, le=5)] | None = None
+    """EDM: its deviation, by default 1."""
     caption_dropout: Share = 0.1
     """The share of samples that train on the empty caption, which guidance needs."""
 

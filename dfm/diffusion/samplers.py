@@ -7,19 +7,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from dfm.diffusion.schedulers import DEFAULT_STEPS, Solver, objective_of, with_solver
 from dfm.errors import UserError
 from dfm.seeds import generator
 
 type Network = Callable[[Tensor, float], Tensor]
 """The output for an input and a timestep, all three as the objective defines them."""
-
-FLOW_SCHEDULER = {
-    "_class_name": "UniPCMultistepScheduler",
-    "prediction_type": "flow_prediction",
-    "use_flow_sigmas": True,
-    "flow_shift": 3.0,
-}
-"""For a flow-matching model that came with no scheduler: the one that Wan ships with for 480p."""
 
 
 class Sampler(Protocol):
@@ -44,7 +37,10 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
 def build_scheduler(config: Mapping[str, Any]) -> Any:
     import diffusers
 
-    kind = getattr(diffusers.schedulers, name := str(config.get("_class_name")), None)
+    from dfm.diffusion.edm_scheduler import EDMScheduler
+
+    name = str(config.get("_class_name"))
+    kind = EDMScheduler if objective_of(config) == "edm" else getattr(diffusers.schedulers, name, None)
     if not isinstance(kind, type):
         raise UserError(f"the model's scheduler, {name}, is not one of Diffusers'; mend its scheduler_config.json")
     return kind.from_config(dict(config))  # type: ignore[attr-defined]
@@ -52,15 +48,23 @@ def build_scheduler(config: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class SchedulerSampler:
-    """Flow matching, stepped by a Diffusers scheduler."""
+    """Steps with a Diffusers scheduler."""
 
     config: Mapping[str, Any]
-    evaluations: int
+    steps: int
+
+    @property
+    def evaluations(self) -> int:
+        return len(self._started().timesteps)
+
+    def _started(self) -> Any:
+        scheduler = build_scheduler(self.config)
+        scheduler.set_timesteps(self.steps)
+        scheduler.set_begin_index(0)
+        return scheduler
 
     def __call__(self, network: Network, noise: Tensor) -> Tensor:
-        scheduler, x = build_scheduler(self.config), noise
-        scheduler.set_timesteps(self.evaluations)
-        scheduler.set_begin_index(0)
+        scheduler, x = self._started(), noise
         # A scheduler that adds noise on the way must add the same on every rank.
         keyed = (
             {"generator": generator("sampler")} if "generator" in inspect.signature(scheduler.step).parameters else {}
@@ -70,10 +74,13 @@ class SchedulerSampler:
         return x
 
 
-def build_sampler(scheduler: Mapping[str, Any], steps: int, shift: float | None = None) -> Sampler:
-    """`scheduler` is the config of a Diffusers scheduler, and `shift` replaces its own."""
+def build_sampler(
+    scheduler: Mapping[str, Any], steps: int | None = None, shift: float | None = None, solver: Solver | None = None
+) -> Sampler:
+    """`scheduler` is the config of a Diffusers scheduler, and `shift` and `solver` replace its own."""
+    scheduler = with_solver(scheduler, solver) if solver else scheduler
     config = build_scheduler(scheduler).config
     changes = {key: shift for key in ("flow_shift", "shift") if key in config and shift is not None}
     if shift is not None and not changes:
         raise UserError(f"the model's {scheduler['_class_name']} has no shift; leave out --shift")
-    return SchedulerSampler({**scheduler, **changes}, steps)
+    return SchedulerSampler({**scheduler, **changes}, steps or DEFAULT_STEPS[objective_of(scheduler)])

@@ -84,19 +84,25 @@ def _new_folder(out: Path) -> Iterator[Path]:
 
 
 def _save_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
-    index = wan.pipeline_entries(model.architecture, model.boundary) | encoders.save_components(model.encoders, folder)
+    # Diffusers has a pipeline class only for Wan. Other models' components are loaded one by one.
+    index = wan.pipeline_entries(model.architecture, model.boundary) if model.architecture.family == "wan" else {}
+    index |= encoders.save_components(model.encoders, folder)
     for component, weights in model.experts.items():
-        save_transformer(model.architecture, weights(), folder / component, dtype)
-        index[component] = ["diffusers", model.architecture.diffusers_class]
+        index[component] = save_transformer(model.architecture, weights(), folder / component, dtype)
     scheduler = build_scheduler(model.scheduler)
     scheduler.save_config(folder / "scheduler")
-    index |= {"scheduler": ["diffusers", type(scheduler).__name__], "_diffusers_version": version("diffusers")}
+    index |= {"scheduler": _index_entry(scheduler), "_diffusers_version": version("diffusers")}
     (folder / NOTES).write_text(Notes(size=model.size, fps=model.encoders.fps).model_dump_json(indent=2))
     (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def save_transformer(architecture: Architecture, weights: Weights, folder: Path, dtype: torch.dtype) -> None:
-    """What the stock model's `save_pretrained` would write, without ever holding the model."""
+def _index_entry(component: object) -> list[str]:
+    module = type(component).__module__
+    return ["diffusers" if module.startswith("diffusers.") else module, type(component).__name__]
+
+
+def save_transformer(architecture: Architecture, weights: Weights, folder: Path, dtype: torch.dtype) -> list[str]:
+    """Write what the stock model's `save_pretrained` would, without ever holding the model. Gives its index entry."""
     with torch.device("meta"):
         stock = architecture.stock_model()
     stock.save_config(folder)
@@ -111,3 +117,4 @@ def save_transformer(architecture: Architecture, weights: Weights, folder: Path,
     if plan.is_sharded:
         index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    return _index_entry(stock)

@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from dfm import encoders, ranks
 from dfm.diffusion.samplers import build_sampler, is_guided
+from dfm.diffusion.schedulers import Solver
 from dfm.encoders.vae import TILE_ABOVE
 from dfm.encoders.video_file import check_video_path, write_video
 from dfm.errors import UserError
@@ -37,7 +38,8 @@ def generate(
     height: int | None = None,
     width: int | None = None,
     frames: int | None = None,
-    steps: int = 50,
+    steps: int | None = None,
+    sampler: Solver | None = None,
     guidance: float = 5.0,
     shift: float | None = None,
     seed: int = 0,
@@ -75,7 +77,7 @@ def generate(
     files = _files(out, requests, sizes)
     architecture, device = opened.architecture, ranks.device()
     split = Split.of(ranks.world_size(), tensor_parallel, context_parallel, is_guided(guidance), architecture)
-    sampler = build_sampler(opened.scheduler, steps, shift)
+    sample = build_sampler(opened.scheduler, steps, shift, sampler)
     ops = select_ops(device, should_fuse(compile, device, architecture.hidden_size))
     in_bf16 = precision == "bf16" if precision else device.type == "cuda"
     weights = _weights(opened, lora, low_noise_lora, lora_scale)
@@ -92,7 +94,7 @@ def generate(
         console = Console(stderr=True)
         bar = stack.enter_context(Progress(console=console, disable=ranks.rank() > 0 or not console.is_terminal))
         advance = partial(bar.advance, bar.add_task("denoising", total=1))
-        latents = Denoiser(experts, sampler, guidance, device, parallel, branches)(clips, advance)
+        latents = Denoiser(experts, sample, guidance, device, parallel, branches)(clips, advance)
     del experts  # the VAE has the GPU to itself
     release_memory()
 

@@ -40,7 +40,8 @@ def save_lora(record: RunRecord, adapters: Weights, folder: Path, dtype: torch.d
     settings = {"transformer.r": rank, "transformer.lora_alpha": alpha, "transformer.target_modules": linears}
     folder.mkdir(exist_ok=True)
     save_file(for_diffusers, folder / DIFFUSERS_FILE, {"format": "pt", "lora_adapter_metadata": json.dumps(settings)})
-    save_file(for_comfy, folder / COMFY_FILE, {"format": "pt"})
+    if record.architecture.family == "wan":  # ComfyUI knows no other of our models
+        save_file(for_comfy, folder / COMFY_FILE, {"format": "pt"})
 
 
 def find_loras(source: str | Path, components: Collection[str]) -> dict[str, str]:

@@ -70,7 +70,10 @@ def _from_pipeline(source: str) -> Model:
                 f"{file} is damaged; delete it, and give sizes with --height, --width and --frames"
             ) from None
         spec, size = spec.model_copy(update={"fps": notes.fps}), notes.size
-    return Model(architecture, spec, scheduler_of(origin), size, _stored_experts(origin), origin.boundary)
+    if not origin.objective:
+        raise UserError(f"{source} has no scheduler/scheduler_config.json; download or export it again")
+    scheduler = scheduler_of(origin, origin.objective)
+    return Model(architecture, spec, scheduler, size, _stored_experts(origin), origin.boundary)
 
 
 def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
@@ -90,4 +93,4 @@ def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
     origin, spec = record.origin, encoders_of(record)
     experts = _stored_experts(origin) | trained if origin.boundary else trained  # a run of one expert keeps the other
     size = Size.of_grid(record.longest, spec)
-    return Model(record.architecture, spec, scheduler_of(origin), size, experts, origin.boundary)
+    return Model(record.architecture, spec, scheduler_of(origin, record.objective), size, experts, origin.boundary)

@@ -10,16 +10,34 @@ from torch import Tensor
 from dfm.config.schema import DiffusionConfig
 from dfm.data.loader import Batch
 from dfm.diffusion import flow
+from dfm.diffusion.edm import EDM
 from dfm.diffusion.objective import Objective
+from dfm.errors import UserError
 from dfm.models.layout import Inputs
 from dfm.ops.parallel import Parallel
 from dfm.pack import Pack, to_device
 from dfm.seeds import generator
 
+_OBJECTIVE_KEYS = {
+    "flow": {"mode", "shift", "logit_std", "uniform_share", "weight_by_noise"},
+    "edm": {"log_sigma_mean", "log_sigma_std"},
+}
+
 
 def build_objective(config: DiffusionConfig, levels: tuple[float, float] = (0.0, 1.0)) -> Objective:
-    settings = config.model_dump(include={"shift", "logit_std", "uniform_share", "weight_by_noise"}, exclude_none=True)
-    return replace(flow.PRESETS[config.mode], levels=levels, **settings)
+    """`config.objective` has been filled in with the model's own, where the user left it out."""
+    own, other = ("edm", "flow") if config.objective == "edm" else ("flow", "edm")
+    for key in config.model_dump(include=_OBJECTIVE_KEYS[other], exclude_defaults=True):
+        raise UserError(
+            f"diffusion.{key} has no effect with this run's objective, {own}; "
+            f"set it to {'false' if key == 'weight_by_noise' else 'null'}, or set diffusion.objective={other}"
+        )
+    settings = config.model_dump(include=_OBJECTIVE_KEYS[own], exclude_defaults=True)
+    if own == "flow":
+        return replace(flow.PRESETS[settings.pop("mode", "finetune")], levels=levels, **settings)
+    if levels != (0.0, 1.0):
+        raise UserError("this model's two experts share out flow matching's noise levels; remove diffusion.objective")
+    return EDM(**settings)
 
 
 @dataclass

@@ -5,7 +5,8 @@ from typing import Any
 
 from dfm.config.checks import SIZE_KEYS
 from dfm.config.encoders import EncoderSpec
-from dfm.config.schema import ModelConfig
+from dfm.config.schema import ModelConfig, ObjectiveName
+from dfm.diffusion.schedulers import DEFAULT_SCHEDULERS, objective_of
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
 from dfm.models.families import DEFAULT_PRESET, FAMILIES, PRESETS
@@ -42,7 +43,7 @@ def _resolve(source: str, component: str) -> tuple[Architecture, Origin]:
         RunFolder(folder).record()
     if (run := RunFolder(folder)).exists:
         record = run.record()
-        pinned = {"named": source, "run": run.path, "step": run.checkpoint().step}
+        pinned = {"named": source, "run": run.path, "step": run.checkpoint().step, "objective": record.objective}
         return record.architecture, record.origin.model_copy(update=pinned)
 
     from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json
@@ -55,17 +56,24 @@ def _resolve(source: str, component: str) -> tuple[Architecture, Origin]:
     for family in FAMILIES:
         if family.diffusers_class == transformer.kind:
             origin = Origin(named=source, pipeline=canonical(source), component=component, boundary=boundary)
+            if scheduler := _stored_scheduler(origin):
+                origin.objective = objective_of(scheduler)
             return family.from_diffusers(transformer.config, pipeline), origin
     supported = " or ".join(family.diffusers_class for family in FAMILIES)
     raise UserError(f"{source} holds a {transformer.kind}; use a pipeline with a {supported}")
 
 
-def scheduler_of(origin: Origin) -> dict[str, Any]:
-    """The config of the Diffusers scheduler that goes with a model."""
-    from dfm.diffusion.samplers import FLOW_SCHEDULER
+def scheduler_of(origin: Origin, objective: ObjectiveName) -> dict[str, Any]:
+    """The config of the Diffusers scheduler that goes with a model: its pipeline's, if that serves the objective."""
+    stored = _stored_scheduler(origin)
+    return stored if stored and objective_of(stored) == objective else DEFAULT_SCHEDULERS[objective]
+
+
+def _stored_scheduler(origin: Origin) -> dict[str, Any] | None:
     from dfm.encoders.sources import fetch, read_json
 
-    return read_json(fetch(origin.pipeline) / "scheduler/scheduler_config.json") if origin.pipeline else FLOW_SCHEDULER
+    file = fetch(origin.pipeline) / "scheduler/scheduler_config.json" if origin.pipeline else None
+    return read_json(file) if file and file.is_file() else None
 
 
 def encoders_of(record: RunRecord) -> EncoderSpec:

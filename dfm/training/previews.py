@@ -44,7 +44,7 @@ class Previews:
         asked = self.settings.model_dump(include=set(Size._fields), exclude_none=True)
         size = Size.of_grid(record.longest, self.encoders)._replace(**asked).check(self.encoders, "samples.{}")
         self.suffix = ".mp4" if size.frames > 1 else ".png"
-        self.sampler = build_sampler(scheduler_of(record.origin), self.settings.steps)
+        self.sampler = build_sampler(scheduler_of(record.origin, record.objective), self.settings.steps)
         prompts = [Prompt(prompt=text, seed=number) for number, text in enumerate(self.settings.prompts)]
         self.clips = encode_prompts(prompts, [size] * len(prompts), self.encoders)
 

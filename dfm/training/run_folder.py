@@ -18,7 +18,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from dfm.config.encoders import EncoderSpec
-from dfm.config.schema import Engine
+from dfm.config.schema import Engine, ObjectiveName
 from dfm.errors import UserError
 from dfm.models.families import AnyArchitecture
 
@@ -40,6 +40,7 @@ class Origin(BaseModel):
     run: Path | None = None
     step: int | None = None
     boundary: float | None = None  # in a pipeline of two experts, the noise level at which they meet
+    objective: ObjectiveName | None = None  # that the weights were trained with, where it is known
 
     @property
     def levels(self) -> tuple[float, float]:
@@ -55,7 +56,7 @@ class RunRecord(_Versioned):
     encoders: EncoderSpec
     origin: Origin
     seed: int
-    objective: Literal["flow", "edm"]
+    objective: ObjectiveName
     lora: tuple[int, float] | None  # rank and alpha
     ema: bool
     longest: tuple[int, int, int]  # the token grid of the dataset's longest sample

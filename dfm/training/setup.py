@@ -79,6 +79,8 @@ def set_up(config: Config, world_size: int) -> Setup:
     batch_size = config.train.global_batch_size or data_ranks
 
     architecture, origin = _model(config, previous)
+    objective = config.diffusion.objective or origin.objective or architecture.default_objective
+    config = updated(config, "diffusion", objective=objective)
     check_divisible(config.model, architecture)
     source = open_source(config.dataset, architecture.mock_encoders())
     if origin.pipeline or origin.run:
@@ -105,7 +107,7 @@ def set_up(config: Config, world_size: int) -> Setup:
         encoders=source.encoders,
         origin=origin,
         seed=config.rng.seed,
-        objective=config.diffusion.objective or architecture.default_objective,
+        objective=objective,
         lora=(lora.rank, lora.alpha or lora.rank) if lora.rank else None,
         ema=config.ema.decay is not None,
         longest=source.longest,
