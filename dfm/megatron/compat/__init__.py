@@ -6,10 +6,9 @@ from dfm.megatron.compat import cpu, imports, quiet, startup
 
 
 def import_bridge() -> None:
-    with quiet.no_warnings():
+    with quiet.no_warnings(), imports.optional_packages():
         imports.defer_model_zoo()
-        with imports.optional_packages():
-            imports.import_training_loop()
+        imports.import_training_loop()
     quiet.silence()
     startup.skip_language_model_warm_up()
     startup.leave_groups_open_on_failure()
