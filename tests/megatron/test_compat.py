@@ -92,11 +92,10 @@ def test_a_run_fails_without(settings, tmp_path, undo, layout, symptom):
     assert symptom in output
 
 
-def test_megatrons_own_hooks_let_a_block_read_stale_weights(settings, reference, tmp_path):
-    command = settings | TEN_STEPS | {"checkpoint.save": tmp_path, "ddp.bucket_size": 1}
-    run_ranks(2, train_without, "blockwise_hooks", command)
-    with pytest.raises(AssertionError):
-        assert_close(RunFolder(tmp_path), reference)
+def test_megatrons_own_hooks_lose_track_of_weights_that_are_read_directly(settings, tmp_path):
+    command = settings | TEN_STEPS | {"ddp.bucket_size": 1}
+    outputs = failed_outputs(tmp_path, command, ranks=2, function=partial(train_without, "blockwise_hooks"))
+    assert "param_gather_handle" in "".join(outputs)
 
 
 def train_without_buffer_collectives(settings):
