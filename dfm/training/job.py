@@ -30,6 +30,7 @@ from dfm.training.monitor import Monitor
 from dfm.training.previews import Previews
 from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import Setup
+from dfm.training.share import Share
 from dfm.training.summary import summary
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -53,9 +54,8 @@ class Job(ExitStack):
         self.dtype = torch.bfloat16 if self.config.precision == "bf16" else torch.float32
         self.fused = should_fuse(self.config.model.compile, self.device, self.architecture.hidden_size)
         capacity = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else math.inf
-        self.recomputation = memory.least_recomputation(
-            self.config, self.architecture, setup.loader.pack_tokens, ranks.world_size(), capacity
-        )
+        share = Share.of(self.config, self.architecture, ranks.world_size(), setup.source.train.lengths, self.fused)
+        self.recomputation = memory.least_recomputation(share, capacity)
         self.previews = Previews(setup) if self.config.samples.prompts else None
         self.monitor: Monitor | None = None  # rank 0 has one
         self.skipped_in_a_row = 0

@@ -1,13 +1,11 @@
 """How much memory one rank needs, by part, and the least recomputation that fits."""
 
-import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from dfm.config.schema import Config
-from dfm.models.architecture import Architecture
+from dfm.training.share import Share
 
-USABLE_SHARE = 0.95
-"""Of a GPU's memory. The rest goes to the CUDA context, library workspaces and fragmentation."""
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -18,9 +16,8 @@ class Recomputation:
     selective: int = 0
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on the fullest rank."""
+class Memory(NamedTuple):
+    """Bytes on the fullest rank, at its fullest moment."""
 
     weights: float
     gradients: float
@@ -30,58 +27,99 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return sum(self)
 
 
-def stage_depth(config: Config, architecture: Architecture) -> int:
-    return math.ceil(architecture.num_layers / config.model.pipeline_model_parallel_size)
+def usable_bytes(device_bytes: float, ranks: int) -> float:
+    """The rest goes to the CUDA context, library workspaces, fragmentation and NCCL's buffers."""
+    return 0.95 * device_bytes - 2 * GIB * (ranks > 1)
 
 
-def estimate(
-    config: Config, architecture: Architecture, tokens: int, ranks: int, recomputation: Recomputation
-) -> Memory:
-    model, size = config.model, 2 if config.precision == "bf16" else 4
-    tp, cp, pp = model.tensor_model_parallel_size, model.context_parallel_size, model.pipeline_model_parallel_size
-    width, ffn, depth = architecture.hidden_size, architecture.ffn_hidden_size, stage_depth(config, architecture)
-
-    block = architecture.block_parameters / tp
-    held = depth * block + architecture.outer_parameters
-    trained = depth * config.lora.rank * (18 * width + 2 * ffn) if config.lora.rank else held
-    shards = ranks // (tp * pp * config.fsdp.replicas)
-    moments = 8 + 4 * (config.ema.decay is not None)
-    if config.engine == "megatron" and not config.ddp.use_megatron_fsdp:
-        weights, gradients = size * held, 4 * trained
-        optimizer = (moments + 4 * (size == 2)) * trained / shards
-    else:  # only the blocks in use, and what is outside the blocks, are gathered
-        resident = 0 if config.fsdp.cpu_offload else 1 / shards
-        weights = size * (2 * block + architecture.outer_parameters) + size * (held - trained) * resident
-        gradients = 4 * (block + trained * resident)
-        optimizer = (moments + 4) * trained * resident
-
-    # One activation of the model's width: as the residual stream holds it, and as a rank's own heads do.
-    split = size * width * math.ceil(tokens / cp) / tp
-    stream = split if model.sequence_parallel else split * tp
-    hidden = split * ffn / width
-    # Kept: each branch's input and both gated outputs; q, k, v, the cross-attention q and both results; the MLP's
-    # hidden layer. Under CP, the exchanged q, k and result too.
-    whole = 5 * stream + (9 if cp > 1 else 6) * split + hidden
-    kept = depth - recomputation.full - recomputation.selective
-    packs_in_flight = min(pp, (config.train.global_batch_size or 1) * tp * cp * pp // ranks or 1)
-    saved = kept * whole + recomputation.selective * (stream + 2 * split) + recomputation.full * stream
-    rerun = whole + 3 * (stream + split) if kept < depth else 0
-    return Memory(weights, gradients, optimizer, packs_in_flight * saved, rerun + 3 * hidden + 2 * stream)
-
-
-def least_recomputation(
-    config: Config, architecture: Architecture, tokens: int, ranks: int, device_bytes: float
-) -> Recomputation:
+def least_recomputation(share: Share, device_bytes: float) -> Recomputation:
     """What the config asks for or, under `auto`, the cheapest choice that fits. If none does, the smallest."""
-    model, depth = config.model, stage_depth(config, architecture)
+    model, depth = share.config.model, share.depth
     if model.recompute_granularity != "auto":
         count = (model.recompute_num_layers or 0) if model.recompute_method == "block" else depth
         return Recomputation(**{model.recompute_granularity: count} if model.recompute_granularity else {})
     ladder = [Recomputation(0, count) for count in range(depth)]
     ladder += [Recomputation(count, depth - count) for count in range(depth + 1)]
-    budget = USABLE_SHARE * device_bytes
-    fitting = (rung for rung in ladder if estimate(config, architecture, tokens, ranks, rung).total <= budget)
-    return next(fitting, ladder[-1])
+    budget = usable_bytes(device_bytes, share.ranks)
+    return min(ladder, key=lambda rung: max(budget, estimate(share, rung).total))
+
+
+def estimate(share: Share, recomputation: Recomputation) -> Memory:
+    """The backward pass frees activations and may allocate gradients, so the peak is where a run of like blocks starts
+    or ends."""
+    weights, gradients, optimizer = _states(share)
+    kinds = _block_kinds(share)
+    counts = recomputation.full, recomputation.selective, share.depth - recomputation.full - recomputation.selective
+    one_pack = sum(count * kind.saved for count, kind in zip(counts, kinds, strict=True))
+    carried = share.stream * 4 / share.element if share.pp > 1 else 0
+    other_packs = (min(share.pp, share.microbatches) - 1) * (one_pack + carried)
+    # AutoModel frees the gradients after each step, so they return block by block in its first backward pass.
+    absent = gradients / share.depth if share.config.engine == "automodel" and share.microbatches == 1 else 0
+
+    moments, blocks, saved = [], 0, other_packs + carried
+    for count, kind in zip(counts, kinds, strict=True):
+        for left in (1, count) if count else ():
+            present, activations = gradients - absent * (blocks + left), saved + left * kind.saved
+            moments.append(Memory(weights, present, optimizer, activations, kind.working + _in_transit(share)))
+        blocks, saved = blocks + count, saved + count * kind.saved
+    return max(moments, key=sum)
+
+
+def host_bytes(share: Share) -> float:
+    """What `fsdp.cpu_offload` keeps in host memory for each rank."""
+    return sum(_all_states(share)) if share.config.fsdp.cpu_offload else 0
+
+
+def _states(share: Share) -> tuple[float, float, float]:
+    return (0, 0, 0) if share.config.fsdp.cpu_offload else _all_states(share)
+
+
+def _all_states(share: Share) -> tuple[float, float, float]:
+    """Compute copies of the weights, fp32 gradients, and the optimizer's masters, moments and average."""
+    config, trained = share.config, share.trained
+    # FSDP2 rounds its masters as it gathers them, and in fp32 there is nothing to round.
+    masters_serve = share.element == 4 or (config.engine == "automodel" and bool(share.sharded))
+    weight_shards, gradient_shards = (share.shards if part in share.sharded else 1 for part in ("params", "grads"))
+    weights = (share.element * (share.held - trained) + (4 if masters_serve else 2) * trained) / weight_shards
+    optimizer = 4 * (2 + (not masters_serve) + (config.ema.decay is not None)) * trained / share.shards
+    return weights, 4 * trained / gradient_shards, optimizer
+
+
+def _in_transit(share: Share) -> float:
+    """Under FSDP: the weights that are gathered or being fetched, and the gradients that wait to be reduced."""
+    trained = share.adapters or share.block
+    outer = share.architecture.outer_parameters
+    weights = share.element * (3 * share.block + outer) if "params" in share.sharded else 0
+    return weights + (4 + share.element) * trained * ("grads" in share.sharded)
+
+
+class _Block(NamedTuple):
+    saved: float  # from its forward pass until its backward pass
+    working: float  # more than that, during its backward pass
+
+
+def _block_kinds(share: Share) -> tuple[_Block, _Block, _Block]:
+    """A block that is recomputed in full, selectively, and not at all."""
+    stream, split, hidden, architecture = share.stream, share.split, share.hidden, share.architecture
+    gates = 3 if architecture.family == "dit" else 2
+    images = 2 if architecture.image_width else 0  # a second cross-attention's result, and the sum of the two
+    # Each branch's input and the gated outputs; q, k, v, the cross-attention's q, and both results; the MLP's hidden
+    # layer; the context's keys and values. Under CP the exchanged q, k, v and result take v's place.
+    kept = (3 + gates) * stream + (6 + images) * split + hidden + 2 * share.context / share.tp
+    kept += 4 * share.exchanged - split if share.cp > 1 else 0
+    kept += 10 * (share.config.lora.rank or 0) * share.gathered / architecture.hidden_size
+    # Fused, these are rebuilt in the backward pass: the three adaLNs' outputs, the normed q and k, and the GELU.
+    rebuilt = 3 * share.gathered + (3 if share.cp == 1 else 1) * split + hidden + share.context / share.tp
+    if not share.fused:  # each norm and gate keeps fp32 copies and intermediates of its own
+        fp32 = 4 / share.element
+        kept += rebuilt + (3 + gates) * (fp32 - 1) * stream + (6 + gates) * fp32 * stream + 3 * (2 * fp32 - 1) * split
+        rebuilt = 0
+    elif share.config.model.fp8 and share.config.engine == "megatron":
+        kept += (7 * share.gathered + hidden) / 2  # Transformer Engine keeps an FP8 copy of each linear's input
+    working = 2 * hidden + stream + share.gathered
+    rerun = kept + rebuilt + working - hidden
+    attention = share.exchanged + (1 + images / 2) * split
+    return _Block(stream, rerun - stream), _Block(stream + attention, rerun - stream - attention), _Block(kept, working)
