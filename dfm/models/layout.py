@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dfm.ops.attention import Segments, attend
+from dfm.ops.attention import Segments, Sparse, attend
 from dfm.ops.fusion import Ops
 from dfm.ops.parallel import Parallel, local, take_span
 from dfm.ops.pointwise import rope_rotation
@@ -23,6 +23,7 @@ class Inputs:
     timesteps: Tensor  # [B] in fp32
     given: Tensor | None = None  # [S], true on first-frame tokens that are clean and so have timestep 0
     memo: dict[Hashable, Any] | None = None  # in generation, keeps what no denoising step changes
+    density: float = 1.0  # the share of its own sample's tiles that a token attends to
 
     def to(self, device: torch.device) -> Self:
         given = None if self.given is None else to_device(self.given, device)
@@ -52,6 +53,7 @@ class Layout:
         # Filler tokens attend to each other and to the last caption. Nothing attends to them.
         lengths = (*pack.lengths, filler) if filler else pack.lengths
         self.video = Segments(lengths, lengths)
+        self.sparse = tuple(Sparse.of(grid, inputs.density, ops.fused and pack.text.is_cuda) for grid in pack.grids)
         readers = (*pack.lengths[:-1], pack.lengths[-1] + filler)
 
         # A caption's padding keys are all equal, so one of them with a bias of log(count) stands for them all.
@@ -113,10 +115,17 @@ class Layout:
             x = project()
             exchanges.append(self.parallel.start_to_heads(x))
         q, k, v = (finish() for finish in exchanges)
-        return self.parallel.to_tokens(attend(q, k, v, self.video, fused=self.ops.fused), x.shape[1]).flatten(1)
+        out = attend(q, k, v, self.video, fused=self.ops.fused, sparse=self.sparse)
+        return self.parallel.to_tokens(out, x.shape[1]).flatten(1)
 
     def text_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, self.text, self.text_bias, self.ops.fused).flatten(1)
+        if v.dtype != torch.float32 or not any(self.paddings):
+            return attend(q, k, v, self.text, self.text_bias, self.ops.fused).flatten(1)
+        # The padding can take nearly all the attention, and then the logits' gradient is a small difference of large
+        # terms. Measuring values from the padding's own avoids that, for a pass that only fp32's accuracy repays.
+        padded = next(sample for sample, count in enumerate(self.paddings) if count)
+        origin = v[sum(self.text.keys[: padded + 1]) - 1].detach()
+        return (attend(q, k, v - origin, self.text, self.text_bias, self.ops.fused) + origin).flatten(1)
 
     def image_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, self.image, fused=self.ops.fused).flatten(1)

@@ -27,13 +27,13 @@ class Ops:
     fused: bool = False
 
 
-def _compile(function: Callable[..., Tensor], static: tuple[int, ...] = ()) -> Callable[..., Tensor]:
-    """Compile once for all packs: the first axis of each tensor, bar those at `static`, may change freely."""
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compile once for all packs: the first axis of each tensor may change freely."""
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
     def call(*arguments: Any) -> Tensor:
-        for place, argument in enumerate(arguments):
-            if isinstance(argument, Tensor) and place not in static:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
         # Each op has a few variants for each model, and a process may build several models.
         with torch._dynamo.config.patch(recompile_limit=256):
@@ -44,11 +44,13 @@ def _compile(function: Callable[..., Tensor], static: tuple[int, ...] = ()) -> C
 
 @functools.cache
 def compiled_ops() -> Ops:
+    norm_rope = _compile(pointwise.norm_rope)
     return Ops(
         modulate=_compile(pointwise.modulate),
         gated_add=_compile(pointwise.gated_add),
         mean_square=_compile(pointwise.mean_square),
-        norm_rope=_compile(pointwise.norm_rope, static=(1,)),
+        # The gain's gradient is summed outside: Inductor compiles a sum over tokens anew when they pass 4,096.
+        norm_rope=lambda x, gain, *rest: norm_rope(x, gain.expand_as(x), *rest),
         gelu=_compile(pointwise.gelu),
         fused=True,
     )

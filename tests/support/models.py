@@ -1,6 +1,7 @@
 """A stock model and its packed twin, with random weights and inputs."""
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from dfm.models.build import build_model, load_weights
 from dfm.models.layout import Inputs
@@ -52,3 +53,12 @@ def run_backward(model, prediction):
         name: parameter.grad.float().cpu() for name, parameter in model.named_parameters() if parameter.requires_grad
     }
     return prediction.detach().float().cpu(), grads
+
+
+def retained_bytes(model, inputs):
+    """What a forward pass leaves allocated for the backward pass, by the allocator's own account."""
+    model(inputs).sum().backward()  # compile first
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        prediction = model(inputs)
+    assert prediction.requires_grad
+    return sum(event.nbytes() for event in trace.profiler.kineto_results.events() if event.name() == "[memory]")

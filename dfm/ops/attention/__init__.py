@@ -2,5 +2,6 @@
 
 from dfm.ops.attention.packed import attend, replaying_attention
 from dfm.ops.attention.segments import Segments
+from dfm.ops.attention.sparse import Sparse
 
-__all__ = ["Segments", "attend", "replaying_attention"]
+__all__ = ["Segments", "Sparse", "attend", "replaying_attention"]

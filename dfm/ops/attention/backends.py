@@ -20,8 +20,9 @@ CUDNN_MIN_TOKENS = 1024
 
 
 class Backend(Protocol):
-    ragged: bool
-    """Whether one call takes segments of different lengths."""
+    @property
+    def ragged(self) -> bool:
+        """Whether one call takes segments of different lengths."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, segments: Segments) -> Tensors:
         """The output, then whatever else `backward` needs."""
@@ -118,15 +119,14 @@ class Tiled:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, segments: Segments) -> Tensors:
         from dfm.ops.kernels.attention import attention_forward
 
-        return attention_forward(q, k, v, bias, segments.queries, segments.keys)
+        return attention_forward(q, k, v, bias, segments)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, segments: Segments, results: Tensors
     ) -> Tensors:
         from dfm.ops.kernels.attention import attention_backward
 
-        out, log_sum = results
-        return attention_backward(grad, q, k, v, bias, segments.queries, segments.keys, out, log_sum)
+        return attention_backward(grad, q, k, v, bias, segments, *results)
 
 
 class Plain:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from itertools import groupby, islice
+from itertools import groupby, islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dfm.ops.attention.backends import Backend, Tensors, choose
 from dfm.ops.attention.segments import Segments
+from dfm.ops.attention.sparse import Sparse
 
 
 class _Run(NamedTuple):
@@ -26,14 +27,14 @@ class _Run(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _runs(segments: Segments, *traits: Any) -> list[_Run]:
-    def call_of(lengths: tuple[int, int]) -> tuple[Backend, tuple[int, int] | None]:
-        backend = choose(*traits, *lengths)
-        return backend, None if backend.ragged else lengths
+def _runs(segments: Segments, sparse: tuple[Sparse | None, ...], *traits: Any) -> list[_Run]:
+    def call_of(segment: tuple[int, int, Sparse | None]) -> tuple[Backend, tuple[int, int] | None]:
+        backend = segment[2] or choose(*traits, *segment[:2])
+        return backend, None if backend.ragged else segment[:2]
 
     runs, first_query, first_key = [], 0, 0
-    for (backend, _), members in groupby(zip(segments.queries, segments.keys, strict=True), call_of):
-        part = Segments(*zip(*members, strict=True))
+    for (backend, _), members in groupby(zip_longest(segments.queries, segments.keys, sparse), call_of):
+        part = Segments(*zip(*(member[:2] for member in members), strict=True))
         queries = slice(first_query, first_query := first_query + sum(part.queries))
         keys = slice(first_key, first_key := first_key + sum(part.keys))
         runs.append(_Run(backend, part, queries, keys))
@@ -75,13 +76,20 @@ class _Attention(torch.autograd.Function):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, bias: Tensor | None = None, fused: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    bias: Tensor | None = None,
+    fused: bool = False,
+    sparse: tuple[Sparse | None, ...] = (),
 ) -> Tensor:
     """Attention within each segment of q, k and v [tokens, heads, head size].
 
     `bias` [keys], in fp32, is added to the logits and gets no gradient. `fused` allows Triton, which needs a compiler.
+    `sparse` says, for the first segments of a self-attention, which are not to be dense.
     """
-    runs = _runs(segments, q.device, q.dtype, q.shape[-1], bias is not None, fused)
+    runs = _runs(segments, sparse, q.device, q.dtype, q.shape[-1], bias is not None, fused)
     return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), bias, runs)
 
 

@@ -2,6 +2,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
 
+TILE = 128
+"""The tokens that sparse attention keeps or skips together."""
+
 
 @dataclass(frozen=True)
 class Segments:

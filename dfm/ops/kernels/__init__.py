@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a plain definition in `dfm.ops`, which its tests compare it with."""
