@@ -3,6 +3,7 @@
 The shards depend on the samples alone: not on how many ranks encoded them, nor in how many sittings.
 """
 
+import fcntl
 import hashlib
 import io
 import os
@@ -31,6 +32,7 @@ from dfm.errors import UserError
 from dfm.seeds import derive_seed
 
 SHARD_BYTES = 2**30
+_LOCK = ".lock"
 _SHARD_FILE = re.compile(r"(train|val)-[0-9a-f]{16}\.tar(\.idx|\.partial)?")
 _ENERGON_CONFIG = "__module__: megatron.energon\n__class__: CrudeWebdataset\n"
 
@@ -70,17 +72,29 @@ class DatasetFolder:
         if self._claim.is_file():
             holds_samples = (self.path / manifest.INDEX).exists() or any(committed(self.path))
             return TypeAdapter(Recipe).validate_json(self._claim.read_bytes()) if holds_samples else None
-        if self.path.exists() and (self.path.is_file() or any(item.name != STAGING for item in self.path.iterdir())):
+        if self.path.is_file() or (
+            self.path.is_dir() and {item.name for item in self.path.iterdir()} - {STAGING, _LOCK}
+        ):
             raise UserError(f"{self.path} exists and is not a dfm dataset; choose a new or empty output folder")
         return None
 
-    def begin(self) -> None:
-        """Make the folder ready for `Stage`s."""
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make the folder ready for `Stage`s, and keep other commands out of it."""
         try:
             self._claim.parent.mkdir(parents=True, exist_ok=True)
-            _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}; choose another output folder") from None
+        with (self.path / _LOCK).open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if isinstance(error, BlockingIOError):  # any other error means that the file system has no locks
+                    raise UserError(
+                        f"another command is writing {self.path}; wait, or share the work with torchrun"
+                    ) from None
+            _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
+            yield
 
     def stored(self) -> dict[tuple[str, int], list[Stored]]:
         """The clips already encoded, by their source and its stamp."""
@@ -182,16 +196,16 @@ def write_dataset(
     dataset = DatasetFolder(folder, Recipe(encoders, dict(settings or {})))
     if (folder / manifest.MANIFEST).exists():
         raise UserError(f"{folder} already holds a dataset; choose a new output folder")
-    dataset.begin()
     clips: Counter[str] = Counter()
     stored = []
-    with Stage(folder) as stage:
-        for sample in samples:
-            stored.append(stage.add(sample, clips[sample.source]))
-            clips[sample.source] += 1
-    if not stored:
-        dataset.give_up(skipped)
-    return dataset.finish(stored, empty_text, skipped, val_share)
+    with dataset.writing():
+        with Stage(folder) as stage:
+            for sample in samples:
+                stored.append(stage.add(sample, clips[sample.source]))
+                clips[sample.source] += 1
+        if not stored:
+            dataset.give_up(skipped)
+        return dataset.finish(stored, empty_text, skipped, val_share)
 
 
 def _nothing_usable(skipped: Sequence[Skipped]) -> UserError:

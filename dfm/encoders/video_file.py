@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ def write_video(path: Path, pixels: Tensor, fps: float) -> None:
         else:
             with iio.imopen(file, "w", plugin="pyav", extension=suffix) as video:
                 video.init_video_stream("libx264", fps=float(fps), pixel_format="yuv420p")
-                codec = video._video_stream.codec_context  # imageio has no options for quality or colour tags
-                codec.options, codec.colorspace = {"crf": "16"}, _BT601
+                stream: Any = video._video_stream  # imageio has no options for quality or colour tags
+                stream.codec_context.options, stream.codec_context.colorspace = {"crf": "16"}, _BT601
                 for frame in frames:
                     video.write_frame(frame)

@@ -38,7 +38,7 @@ def read_text(file: Path, limit: int = MAX_TABLE_BYTES) -> str:
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}; fix or remove it") from None
     if "\0" in text:
-        raise UserError(f"{file} is not UTF-8 text; save it again as UTF-8")
+        raise UserError(f"{file} is not UTF-8 text, as it has NUL bytes; save it again as UTF-8")
     return text
 
 
@@ -58,7 +58,7 @@ def read_table(file: Path) -> Iterator[Entry]:
         case ".csv" | ".tsv":
             yield from _read_csv(text, file)
         case ".jsonl":
-            for number, line in enumerate(text.split("\n"), 1):
+            for number, line in enumerate(_lines(text), 1):
                 if line.strip():
                     where = f"{file}, line {number}"
                     yield _record(_parse_json(line, where), where)
@@ -76,7 +76,7 @@ def read_table(file: Path) -> Iterator[Entry]:
 
 def read_lists(paths_file: Path, captions_file: Path) -> Iterator[Entry]:
     """Line n of one file goes with line n of the other. Blank lines count, so that no caption slips by one."""
-    paths, captions = (read_text(file).rstrip().split("\n") for file in (paths_file, captions_file))
+    paths, captions = (list(_lines(read_text(file).rstrip())) for file in (paths_file, captions_file))
     if len(paths) != len(captions):
         raise UserError(
             f"{paths_file} has {len(paths)} lines but {captions_file} has {len(captions)}; give each file one caption"
@@ -86,6 +86,11 @@ def read_lists(paths_file: Path, captions_file: Path) -> Iterator[Entry]:
             yield Entry(path.strip(), _texts(caption.strip(), captions_file))
         elif caption.strip():
             raise UserError(f"{paths_file}, line {number} is blank but has a caption in {captions_file}; align the two")
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Unlike `splitlines`, this is lazy, and leaves alone the other separators that a caption may hold."""
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
 def _find_header(lines: Sequence[str], file: Path) -> tuple[int, str, list[str]]:
@@ -99,7 +104,7 @@ def _find_header(lines: Sequence[str], file: Path) -> tuple[int, str, list[str]]
 
 
 def _read_csv(text: str, file: Path) -> Iterator[Entry]:
-    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # one at a time, as a table can be large
+    lines = _lines(text)
     head = list(islice(lines, _TITLE_ROWS))
     skip, delimiter, header = _find_header(head, file)
     while not header[-1]:

@@ -19,7 +19,7 @@ _MAX_SLACK = 0.002  # a coarser clock counts whole frames, and is exact
 
 
 def video_frames(path: Path, framing: Framing) -> Iterator[Shown]:
-    limit = {"max_pixels": str(MAX_PIXELS)}
+    limit: dict = {"max_pixels": str(MAX_PIXELS)}
     with av.open(path, options=limit) as container:
         streams = [
             item for item in container.streams.video if av.stream.Disposition.attached_pic not in item.disposition
@@ -65,7 +65,7 @@ class _Renderer:
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
         self.transposed = abs(b) > abs(a)
         down, across = (b, c) if self.transposed else (d, a)
-        self.flips = [axis for axis, direction in enumerate((down, across)) if direction < 0]
+        self.flips = tuple(axis for axis, direction in enumerate((down, across)) if direction < 0)
         order = -1 if self.transposed else 1
         shown = (first.height, first.width * pixel_aspect)[::order]
         self.height, self.width = framing.scaled(*shown)[::order]

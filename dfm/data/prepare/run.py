@@ -1,6 +1,8 @@
 """Rank 0 finds what is new, every rank encodes a share of it, and rank 0 assembles the dataset."""
 
 import hashlib
+import json
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -71,9 +73,9 @@ def prepare(
         spec = choose_encoders(model, vae, text_encoder, True).model_copy(update={"fps": framing.fps})
         return DatasetFolder(out, Recipe(spec, settings, str(source.resolve())))
 
-    with team.joined():
+    with team.joined(), ExitStack() as held:
         work = _Work(source, team.from_first(open_dataset), framing)
-        jobs = team.from_first(work.plan)
+        jobs = team.from_first(lambda: work.plan(held))
         failures = team.from_each(lambda: work.encode(jobs[ranks.rank() :: ranks.world_size()], progress))
         return team.from_first(lambda: work.finish([item for share in failures for item in share], val_share))
 
@@ -88,8 +90,8 @@ class _Work:
     def encoders(self) -> Encoders:
         return Encoders(self.dataset.recipe.encoders, ranks.device())
 
-    def plan(self) -> list[Job]:
-        """The files that are not yet in the dataset as they are now."""
+    def plan(self, held: ExitStack) -> list[Job]:
+        """The files that are not yet in the dataset as they are now. `held` keeps the dataset locked."""
         files, self.skipped = scan(self.root, ignore=self.dataset.path)
         if not files and not self.skipped:
             raise UserError(f"{self.root} has no videos or images; put them there, each with a caption")
@@ -107,7 +109,7 @@ class _Work:
                 f"{self.dataset.path} was made from {previous.source or 'other data'}, which this would replace; "
                 "choose a new output folder"
             )
-        self.dataset.begin()
+        held.enter_context(self.dataset.writing())
         return jobs
 
     def encode(self, jobs: list[Job], progress: bool) -> list[Skipped]:
@@ -147,7 +149,5 @@ def _stamp(root: Path, file: Captioned) -> int:
     path = root / file.source
     with path.open("rb") as content:
         status, head = path.stat(), hashlib.sha256(content.read(2**16)).hexdigest()
-    captions = [
-        part for span, texts in file.captions.items() for part in (span.start, span.stop or 0, len(texts), *texts)
-    ]
-    return derive_seed(status.st_size, status.st_mtime_ns, head, *captions)
+    captions = json.dumps(list(file.captions.items()))
+    return derive_seed(status.st_size, status.st_mtime_ns, head, captions)

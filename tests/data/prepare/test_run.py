@@ -11,7 +11,7 @@ from PIL import Image
 from dfm.cli import main
 from dfm.data import shards
 from dfm.data.prepare import encoding, prepare
-from dfm.encoders import load_text_encoder, load_vae
+from dfm.encoders import describe, load_text_encoder, load_vae
 from dfm.errors import UserError
 from tests.support.clips import picture, read_samples, real_clip, scene, write_captioned, write_clip
 from tests.support.pipelines import save_tiny_pipeline
@@ -156,6 +156,15 @@ def test_another_folder_is_left_alone(source, out, name):
     with pytest.raises(UserError, match="output folder"):
         run(source, out)
     assert [(file.name, file.read_text()) for file in out.iterdir()] == [(name, "{}")]
+
+
+def test_two_commands_cannot_write_one_dataset(source, out):
+    with (
+        shards.DatasetFolder(out, shards.Recipe(describe("builtin"))).writing(),
+        pytest.raises(UserError, match="another"),
+    ):
+        run(source, out)
+    assert run(source, out).encoded == 6
 
 
 def test_the_dataset_may_lie_within_its_source(source):
