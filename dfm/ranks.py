@@ -43,7 +43,8 @@ def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     store = None
     if world_size() == 1:
         store = dist.HashStore()  # a lone process has no one to meet, so it listens on loopback at most
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     timeout = timedelta(minutes=timeout_minutes)
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
     try:

@@ -5,6 +5,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     TOKENIZERS_PARALLELISM="false",
 )
