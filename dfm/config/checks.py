@@ -80,6 +80,7 @@ def _without_effect(config: Config) -> Iterator[str]:
         ("model.recompute_method",): (recomputes, "model.recompute_granularity=full or selective"),
         ("model.recompute_num_layers",): (model.recompute_method, "model.recompute_method"),
         ("model.expert",): (model.pretrained or config.checkpoint.load, "model.pretrained"),
+        ("model.attention_",): (model.attention_density < 1, "model.attention_density below 1"),
         ("dataset.mock_",): (config.dataset.mock, "--mock"),
         ("scheduler.lr_decay_iters",): (decays, "a scheduler.lr_decay_style that decays"),
         ("optimizer.min_lr",): (
@@ -109,6 +110,14 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "checkpoint.save_consolidated writes a whole model, and LoRA saves only adapters; use `dfm export`"
     if model.fp8 and config.precision != "bf16":
         yield "model.fp8 and precision=fp32 both choose the matmuls' precision; remove one"
+    phases = model.attention_ease_iters + model.attention_dense_iters
+    if phases >= config.train.train_iters:
+        yield (
+            f"model.attention_ease_iters and attention_dense_iters take {phases} steps, and train.train_iters is "
+            f"{config.train.train_iters}, which leaves none at model.attention_density; shorten them"
+        )
+    if config.lora.rank and model.attention_density < 1 and not model.attention_dense_iters:
+        yield "an adapter runs with its base's attention, so LoRA must end dense; set model.attention_dense_iters"
     if model.recompute_method == "block" and not model.recompute_num_layers:
         yield "model.recompute_method=block needs model.recompute_num_layers"
     if model.recompute_method == "uniform" and model.recompute_num_layers not in (None, 1):

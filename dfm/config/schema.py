@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Density = Annotated[float, Field(gt=0, le=1)]
 Engine = Literal["megatron", "automodel"]
 TrainingMode = Literal["pretrain", "finetune"]
 ObjectiveName = Literal["flow", "edm"]
@@ -62,6 +63,12 @@ class ModelConfig(BridgeSection):
     """Fuse the pointwise work. By default on a GPU, and on a CPU for models wide enough to repay compiling."""
     fp8: Literal["hybrid", "e4m3"] | None = None
     """Run the blocks' linears in FP8, which changes the numbers. `hybrid` gives gradients E5M2's wider range."""
+    attention_density: Density = 1.0
+    """The share of its own sample's tiles that a token attends to. Below 1, attention is sparse."""
+    attention_ease_iters: NonNegativeInt = 0
+    """Steps over which the density falls from 1, to ease in a model that was trained dense."""
+    attention_dense_iters: NonNegativeInt = 0
+    """The run's last steps that are dense again, which gives weights that stock Diffusers can run."""
 
 
 class DatasetConfig(Section):

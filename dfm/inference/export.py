@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -29,6 +30,10 @@ SHARD_BYTES = 2**30
 """An export holds one shard in memory at a time."""
 
 _DRAFT = ".unfinished-export"
+_NEEDS_SPARSE = (
+    "These weights need sparse attention at density {:g}, which `dfm generate` gives them and stock Diffusers does "
+    "not. For Diffusers, close the run with model.attention_dense_iters."
+)
 
 
 def export(
@@ -53,7 +58,11 @@ def export(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with _new_folder(out) as draft:
         if merge or not all(record.lora for record in records):
-            _save_pipeline(open_model(run, step, ema), draft, dtype)
+            _save_pipeline(model := open_model(run, step, ema), draft, dtype)
+            if model.sparse_attention:
+                print(_NEEDS_SPARSE.format(min(model.sparse_attention.values())), file=sys.stderr)
+        elif any(part.checkpoint(step).record.attention_density < 1 for part in runs):
+            raise UserError("this adapter needs sparse attention, which its file cannot say; add --merge")
         else:
             for part, record in zip(runs, records, strict=True):
                 folder = draft / expert_name(record.origin.component) if record.origin.boundary else draft
@@ -92,7 +101,8 @@ def _save_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
     scheduler = build_scheduler(model.scheduler)
     scheduler.save_config(folder / "scheduler")
     index |= {"scheduler": _index_entry(scheduler), "_diffusers_version": version("diffusers")}
-    (folder / NOTES).write_text(Notes(size=model.size, fps=model.encoders.fps).model_dump_json(indent=2))
+    notes = Notes(size=model.size, fps=model.encoders.fps, sparse_attention=model.sparse_attention)
+    (folder / NOTES).write_text(notes.model_dump_json(indent=2))
     (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 

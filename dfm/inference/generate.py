@@ -90,7 +90,7 @@ def generate(
         clips = encode_prompts(requests, sizes, opened.encoders, text_on_cpu)
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         build = partial(build_model, architecture, parallel=parallel, ops=ops, dtype=dtype)
-        experts = Experts(build, weights, opened.boundary, device)
+        experts = Experts(build, weights, opened.boundary, device, opened.sparse_attention)
         console = Console(stderr=True)
         bar = stack.enter_context(Progress(console=console, disable=ranks.rank() > 0 or not console.is_terminal))
         advance = partial(bar.advance, bar.add_task("denoising", total=1))

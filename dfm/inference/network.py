@@ -1,7 +1,7 @@
 """A trained model on this rank's device, and how the ranks share its work."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -62,8 +62,10 @@ class Experts:
         weights: Mapping[str, Weights],
         boundary: float | None,
         device: torch.device,
+        sparse_attention: Mapping[str, float],
     ) -> None:
         self.build, self.weights, self.boundary, self.device = build, [*weights.values()], boundary, device
+        self.densities = [sparse_attention.get(component, 1.0) for component in weights]
         self.loaded: dict[int, PackedModel] = {}
         self.active: int | None = None
 
@@ -76,4 +78,4 @@ class Experts:
                 self.loaded[wanted] = load_weights(self.build(), self.weights[wanted], self.device)
             self.loaded[wanted].to(self.device)
             self.active = wanted
-        return self.loaded[wanted](inputs)
+        return self.loaded[wanted](replace(inputs, density=self.densities[wanted]))

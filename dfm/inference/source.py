@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from dfm import encoders
 from dfm.config.encoders import EncoderSpec
+from dfm.config.schema import Density
 from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
@@ -30,6 +31,8 @@ class Notes(BaseModel):
     format_version: int = 1
     size: Size
     fps: float
+    sparse_attention: dict[str, Density] = {}
+    """The density of each transformer that needs sparse attention, which stock Diffusers does not have."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Model:
     size: Size  # to generate by default
     experts: dict[str, Callable[[], Weights]] = field(repr=False)  # by pipeline component, the noisiest first
     boundary: float | None = None  # the noise level below which a second expert takes over
+    sparse_attention: dict[str, float] = field(default_factory=dict)  # the density of each expert that is not dense
 
     def with_encoders(self, vae: str | Path | None, text_encoder: str | Path | None) -> Self:
         """Find encoders in other places. They are checked against the recorded ones when they are loaded."""
@@ -61,7 +65,7 @@ def open_model(source: str | Path, step: int | None = None, ema: bool = False) -
 
 def _from_pipeline(source: str) -> Model:
     architecture, origin = resolve_pretrained(source)
-    spec, size = encoders.describe(source, fingerprints=False), DEFAULT_SIZE
+    spec, size, sparse = encoders.describe(source, fingerprints=False), DEFAULT_SIZE, {}
     if (file := fetch(source) / NOTES).is_file():
         try:
             notes = Notes.model_validate(read_json(file))
@@ -69,11 +73,11 @@ def _from_pipeline(source: str) -> Model:
             raise UserError(
                 f"{file} is damaged; delete it, and give sizes with --height, --width and --frames"
             ) from None
-        spec, size = spec.model_copy(update={"fps": notes.fps}), notes.size
+        spec, size, sparse = spec.model_copy(update={"fps": notes.fps}), notes.size, notes.sparse_attention
     if not origin.objective:
         raise UserError(f"{source} has no scheduler/scheduler_config.json; download or export it again")
     scheduler = scheduler_of(origin, origin.objective)
-    return Model(architecture, spec, scheduler, size, _stored_experts(origin), origin.boundary)
+    return Model(architecture, spec, scheduler, size, _stored_experts(origin), origin.boundary, sparse)
 
 
 def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
@@ -85,12 +89,15 @@ def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
 
 def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
     trained: dict[str, Callable[[], Weights]] = {}
+    sparse = {}
     for run in runs:
         record, checkpoint = run.record(), run.checkpoint(step)
         if ema and not checkpoint.record.ema:
             raise UserError(f"{run.path} kept no EMA; leave out --ema, or train with ema.decay")
         trained[record.origin.component] = partial(run_weights, run, checkpoint.step, ema)
+        if checkpoint.record.attention_density < 1:
+            sparse[record.origin.component] = checkpoint.record.attention_density
     origin, spec = record.origin, encoders_of(record)
     experts = _stored_experts(origin) | trained if origin.boundary else trained  # a run of one expert keeps the other
-    size = Size.of_grid(record.longest, spec)
-    return Model(record.architecture, spec, scheduler_of(origin, record.objective), size, experts, origin.boundary)
+    size, scheduler = Size.of_grid(record.longest, spec), scheduler_of(origin, record.objective)
+    return Model(record.architecture, spec, scheduler, size, experts, origin.boundary, sparse)

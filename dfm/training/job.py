@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Self
@@ -31,6 +32,7 @@ from dfm.training.previews import Previews
 from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import Setup
 from dfm.training.share import Share
+from dfm.training.sparsity import attention_density, computed_flops
 from dfm.training.summary import summary
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -102,7 +104,7 @@ class Job(ExitStack):
         self.clock = asked = time.perf_counter()
         for step in self._noised(batches, "train"):
             self.data_time = time.perf_counter() - asked
-            yield step
+            yield step.with_inputs(density=attention_density(self.config, step.number))
             asked = time.perf_counter()
 
     def _noised(self, batches: Iterator[Batch], purpose: str) -> Iterator[Step]:
@@ -122,7 +124,8 @@ class Job(ExitStack):
         (loss, stop_votes), grad_norm = totals.tolist(), float(grad_norm)
         seconds = self._lap()
         if self.monitor:
-            flops = sum(map(self.architecture.flops, step.lengths))
+            density = attention_density(self.config, step.number)
+            flops = sum(computed_flops(self.architecture, tokens, density) for tokens in step.lengths)
             self.monitor.step(
                 {
                     "step": step.number,
@@ -169,18 +172,22 @@ class Job(ExitStack):
         self, step: int, predict: Callable[[Inputs], Tensor], parallel: Parallel, data_rank: int, data_ranks: int
     ) -> None:
         """Call on every rank. Validation has the same samples and noise each time, so its losses compare."""
+
+        def predict_as_used(inputs: Inputs) -> Tensor:
+            return predict(replace(inputs, density=attention_density(self.config, step)))
+
         if count := self.config.train.eval_iters:
             total, tokens = torch.zeros((), device=self.device), 0
             for batch in self._noised(self.setup.loader.validation_batches(count, data_rank, data_ranks), "validation"):
                 for part in batch.microbatches:
-                    part.loss(predict(part.inputs), parallel)
+                    part.loss(predict_as_used(part.inputs), parallel)
                 total += batch.own_loss(self.device) * sum(batch.lengths)
                 tokens += sum(batch.lengths)
             dist.all_reduce(total)
             if self.monitor:  # every pipeline stage was given the prediction, and counted it
                 self.monitor.validation(step, total.item() / tokens / self.config.model.pipeline_model_parallel_size)
         if self.previews:
-            latents = self.previews.denoise(predict, parallel, data_rank, data_ranks)
+            latents = self.previews.denoise(predict_as_used, parallel, data_rank, data_ranks)
             if self.monitor:
                 self.monitor.samples(step, self.previews.write(step, latents), self.previews.encoders.fps)
             _barrier()  # or the wait for rank 0 would count towards the next step's time
@@ -191,7 +198,8 @@ class Job(ExitStack):
         assert self.folder
         _barrier()
         if ranks.rank() == 0:
-            record = CheckpointRecord(step=step, weights=weights, ema=ema)
+            density = attention_density(self.config, step)
+            record = CheckpointRecord(step=step, weights=weights, ema=ema, attention_density=density)
             self.folder.commit(record, keep=self.config.checkpoint.most_recent_k)
             self.say(f"step {step}: saved {self.folder.checkpoint_path(step)}")
         _barrier()

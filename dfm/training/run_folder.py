@@ -75,6 +75,7 @@ class CheckpointRecord(_Versioned):
     step: int
     weights: Location
     ema: Location | None
+    attention_density: float = 1.0  # that these weights are to be run at
 
 
 @dataclass(frozen=True)

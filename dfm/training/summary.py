@@ -26,6 +26,7 @@ def summary(setup: Setup, device: torch.device, fused: bool, recomputation: Reco
             f"from {record.origin.named or 'scratch'}",
             config.model.expert and f"the {config.model.expert} expert",
             record.lora and f"LoRA rank {record.lora[0]}",
+            model.attention_density < 1 and f"attention density {model.attention_density:g}",
         ],
         "data": [
             f"{config.dataset.path or 'mock'}, {setup.source.samples:,} samples",
