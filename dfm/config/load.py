@@ -1,5 +1,6 @@
 """From a YAML file and dotted overrides to a checked `Config`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from importlib.metadata import distributions
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 from dfm.config import nvidia
 from dfm.config.bridge_keys import PASS_THROUGH
 from dfm.config.checks import check
-from dfm.config.schema import BridgeSection, Config
+from dfm.config.schema import SECTIONS, Config
 from dfm.errors import UserError
 
 
@@ -29,10 +30,13 @@ def load_config(
     engine = {"engine": "megatron" if bridge_is_installed() else "automodel"}
     try:
         layers = [engine, dict(defaults or {}), *(_read(Path(file)) if file else []), *map(_parse, overrides)]
-        values: Any = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
     values = {key: value for key, value in values.items() if value is not None}  # a heading with nothing under it
+    for name in SECTIONS:
+        if not isinstance(values.get(name, {}), dict):
+            raise UserError(f"{name}={values[name]!r} is not valid: {name} holds keys, which docs/config.md lists")
     nvidia.absorb_repeats(values)
     _refuse_unknown_keys(values)
     try:
@@ -55,7 +59,7 @@ def _escape(value: Any) -> Any:
         return {key: _escape(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escape(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 _MAX_BYTES = 1 << 20
@@ -93,11 +97,9 @@ def _parse(override: str) -> DictConfig:
 def _refuse_unknown_keys(values: dict[str, Any]) -> None:
     known = set(Config.model_fields)
     given = list(map(str, values))
-    for name, field in Config.model_fields.items():
-        if hasattr(field.annotation, "model_fields"):
-            passed = PASS_THROUGH.get(name, ()) if isinstance(field.default, BridgeSection) else ()
-            known |= {f"{name}.{key}" for key in (*type(field.default).model_fields, *passed)}
-            given += [f"{name}.{key}" for key in values[name]] if isinstance(values.get(name), dict) else []
+    for name, section in SECTIONS.items():
+        known |= {f"{name}.{key}" for key in (*section.model_fields, *PASS_THROUGH.get(name, ()))}
+        given += [f"{name}.{key}" for key in values.get(name, ())]
     for key in given:
         if key not in known:
             elsewhere = sorted(name for name in known if name.partition(".")[2] == key.rpartition(".")[2])

@@ -22,7 +22,7 @@ _ONE_VALUE = {
 def absorb_repeats(values: dict[str, Any]) -> None:
     def pop(key: str) -> Any:
         section, name = key.split(".")
-        return values[section].pop(name, None) if isinstance(values.get(section), dict) else None
+        return values.get(section, {}).pop(name, None)
 
     for key in _UNUSED:
         pop(key)
@@ -35,6 +35,6 @@ def absorb_repeats(values: dict[str, Any]) -> None:
     for key, (only, reason) in _ONE_VALUE.items():
         if (value := pop(key)) not in (None, only):
             raise UserError(f"{key}={value} must be {only}: {reason}")
-    expected = "fsdp_dtensor" if isinstance(ddp := values.get("ddp"), dict) and ddp.get("use_megatron_fsdp") else None
-    if (value := pop("checkpoint.ckpt_format")) not in (None, expected or "torch_dist"):
+    expected = "fsdp_dtensor" if values.get("ddp", {}).get("use_megatron_fsdp") else "torch_dist"
+    if (value := pop("checkpoint.ckpt_format")) not in (None, expected):
         raise UserError(f"checkpoint.ckpt_format={value} does not go with ddp.use_megatron_fsdp as set; remove it")

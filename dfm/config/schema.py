@@ -243,3 +243,8 @@ class Config(Section):
     samples: SamplesConfig = SamplesConfig()
     logger: LoggerConfig = LoggerConfig()
     rng: RngConfig = RngConfig()
+
+
+SECTIONS = {
+    name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
+}
