@@ -44,13 +44,14 @@ def load_config(
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][:2]))
-        raise UserError(f"{key}={problem['input']!r} is not valid: {problem['msg'].lower()}") from None
+        hint = "; put quotes around text" if problem["type"] in ("string_type", "path_type") else ""
+        raise UserError(f"{key}={problem['input']!r} is not valid: {problem['msg'].lower()}{hint}") from None
     check(config)
     return config
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(_escape(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
+    return OmegaConf.to_yaml(_escape(config.model_dump(mode="json")))
 
 
 def _escape(value: Any) -> Any:

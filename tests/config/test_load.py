@@ -46,7 +46,7 @@ def test_a_resolved_config_reads_back_the_same(tmp_path_factory, prompts):
         ("train.train_iters=0", "train.train_iters=0 is not valid"),
         ("optimizer.lr=fast", "optimizer.lr='fast' is not valid"),
         ("model=3", "model=3 is not valid"),
-        ("model=3 model.crossattn_emb_size=5", "model"),
+        ("logger.wandb_project=007", "put quotes around text"),
         ("dataset.path=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
         ("train.micro_batch_size=2", "raise dataset.task_encoder_seq_length"),
         ("dataset.micro_batch_size=2", "raise dataset.task_encoder_seq_length"),
