@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def fp8_linears(fp8: Literal["hybrid", "e4m3"], parallel: Parallel, device: torc
     return functools.partial(Fp8Linear, parallel, config)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *configs: object) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *configs: Any) -> Tensor:
     product = matmul_with_hp_or_float8_args.apply(x, weight.t(), *configs)
     return product if bias is None else product + bias
 
@@ -64,7 +64,7 @@ def _compiled_linear() -> Callable[..., Tensor]:
     """Unfused, finding the scales and casting take longer than FP8 saves."""
     compiled = torch.compile(_linear, dynamic=False, fullgraph=True)
 
-    def call(x: Tensor, *rest: object) -> Tensor:
+    def call(x: Tensor, *rest: Any) -> Tensor:
         torch._dynamo.maybe_mark_dynamic(x, 0)
         with torch._dynamo.config.patch(recompile_limit=256):
             return compiled(x, *rest)

@@ -1,4 +1,4 @@
-"""Clipping, AdamW and the EMA over this rank's master weights, as Megatron's optimizer does them."""
+"""Clipping, AdamW or Muon, and the EMA over this rank's master weights, as Megatron's optimizer does them."""
 
 import torch
 import torch.distributed as dist
@@ -7,6 +7,7 @@ from torch.optim.adamw import adamw
 
 from dfm.automodel.parameters import Parameters
 from dfm.config.schema import Config
+from dfm.training.muon import Muon, Place, Tensors, takes_muon
 from dfm.training.optimization import decays, ema_decay
 
 
@@ -14,18 +15,27 @@ class Optimizer:
     def __init__(self, parameters: Parameters, config: Config) -> None:
         self.parameters, self.config = parameters, config
         masters, model, mesh = parameters.masters, parameters.model, parameters.mesh
-        kinds = ["exp_avg", "exp_avg_sq"] + ["ema"] * (config.ema.decay is not None)
-        self.state = {kind: {name: torch.zeros_like(master) for name, master in masters.items()} for kind in kinds}
+        matrices = {name for name in masters if takes_muon(config.optimizer, model, name)}
+        kinds = {"exp_avg": list(masters), "exp_avg_sq": [name for name in masters if name not in matrices]}
+        kinds |= {"ema": list(masters)} if config.ema.decay is not None else {}
+        self.state = {kind: {name: torch.zeros_like(masters[name]) for name in names} for kind, names in kinds.items()}
         self._held = [name for name, master in masters.items() if master.numel()]  # short tensors leave ranks empty
+        self._places = {
+            name: Place(model.full_shapes[name], (parameters.region(name, masters[name]),))
+            for name in self._held
+            if name in matrices
+        }
+        self._muon = Muon(config.optimizer, self._places) if matrices else None
+        with_adam = [name for name in self._held if name not in matrices]
         # Adam's step count, which leaves out skipped steps. PyTorch wants one for each tensor.
-        self.updates = torch.zeros(len(self._held), device=mesh.storage_device)
-        self._updates = dict(zip(self._held, self.updates.unbind(), strict=True))
+        self.updates = torch.zeros(len(with_adam), device=mesh.storage_device)
+        self._updates = dict(zip(with_adam, self.updates.unbind(), strict=True))
 
         self._unsplit = [name for name in self._held if model.split_axis(name) is None]
         decayed = {name for name in self._held if decays(name, model.full_shapes[name])}
         self._groups = [
-            (config.optimizer.weight_decay, [name for name in self._held if name in decayed]),
-            (0.0, [name for name in self._held if name not in decayed]),
+            (config.optimizer.weight_decay, [name for name in with_adam if name in decayed]),
+            (0.0, [name for name in with_adam if name not in decayed]),
         ]
         counts_unsplit = mesh.parallel.tp is None or mesh.parallel.tp.rank() == 0
         self._in_norm = [name for name in self._held if counts_unsplit or model.split_axis(name) is not None]
@@ -41,6 +51,10 @@ class Optimizer:
         self._sum_over_sequence_ranks(gradients)
         norm = self._norm(gradients)
         self._adamw(gradients, norm.to(self.parameters.mesh.storage_device), lr)
+        if self._muon:
+            masters, momenta = self.parameters.masters, self.state["exp_avg"]
+            shards = {name: Tensors(masters[name], gradients[name], momenta[name]) for name in self._places}
+            self._muon.step(shards, norm, lr)
         self.parameters.publish()
         if "ema" in self.state and norm.isfinite():
             share = 1 - ema_decay(self.config, number)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from dfm.automodel.mesh import Mesh
 from dfm.automodel.nemo import MeshContext, ModelParallelizer, get_fsdp_dp_mesh
 from dfm.models.build import Weights
-from dfm.models.packed import PackedModel
+from dfm.models.packed import PackedModel, Region
 
 
 class Parameters(ABC):
@@ -54,11 +54,15 @@ class Parameters(ABC):
         """Read this rank's region of each tensor that is laid out like the parameter of its name."""
         for name, tensor in tensors.items():
             if tensor.numel():
-                rows, *others = self.model.region(name)
-                first = rows.start
-                if (shards := self.mesh.shards) is not None:
-                    first += shards.rank() * math.ceil((rows.stop - rows.start) / shards.size())
-                tensor.copy_(source.read(name, (slice(first, first + len(tensor)), *others)))
+                tensor.copy_(source.read(name, self.region(name, tensor)))
+
+    def region(self, name: str, shard: Tensor) -> Region:
+        """Where this rank's shard lies in the full parameter."""
+        rows, *others = self.model.region(name)
+        first = rows.start
+        if (shards := self.mesh.shards) is not None:
+            first += shards.rank() * math.ceil((rows.stop - rows.start) / shards.size())
+        return slice(first, first + len(shard)), *others
 
     def distributed(self, tensors: Mapping[str, Tensor]) -> dict[str, DTensor]:
         """The same memory, labelled with where it lies in the full tensors."""

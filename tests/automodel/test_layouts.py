@@ -20,6 +20,7 @@ LAYOUTS = [
     pytest.param(2, CP, id="cp2", marks=slow),
     pytest.param(4, SP | {"model.recompute_granularity": "selective"}, id="fsdp2-sp2-selective"),
     pytest.param(1, OFFLOAD | {"model.recompute_granularity": "full"}, id="offload-recomputed"),
+    pytest.param(2, {"model.compile": True}, id="fsdp2-fused", marks=slow),
     pytest.param(5, {"train.global_batch_size": 5}, id="fsdp5-uneven", marks=slow),
     pytest.param(6, TP | {"train.global_batch_size": 3}, id="fsdp3-tp2", marks=slow),
     pytest.param(4, SP | CP | OFFLOAD, id="sp2-cp2-offload", marks=slow),
@@ -41,6 +42,7 @@ def test_gradients_are_those_of_stock_diffusers(tmp_path, settings, ranks, layou
     ("ranks", "layout"),
     [
         pytest.param(4, HYBRID | OFFLOAD, id="hybrid2x2-offload"),
+        pytest.param(4, HYBRID | OFFLOAD | {"lora.rank": 4}, id="hybrid2x2-offload-lora", marks=slow),
         pytest.param(4, TP | {"lora.rank": 1}, id="fsdp2-tp2-lora-with-empty-shards"),
         pytest.param(10, SP | {"train.global_batch_size": 5}, id="fsdp5-sp2-uneven", marks=slow),
     ],

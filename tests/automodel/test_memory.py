@@ -36,6 +36,7 @@ def peak_growth(settings):
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="measures host memory")
 def test_peak_memory_per_rank_falls_with_the_number_of_ranks(tmp_path):
     """Each run resumes the one before, on twice the ranks."""
