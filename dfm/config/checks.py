@@ -81,12 +81,14 @@ def _without_effect(config: Config) -> Iterator[str]:
         ("model.recompute_num_layers",): (model.recompute_method, "model.recompute_method"),
         ("model.expert",): (model.pretrained or config.checkpoint.load, "model.pretrained"),
         ("model.attention_",): (model.attention_density < 1, "model.attention_density below 1"),
+        ("model.routing_",): (model.routing_share, "model.routing_share"),
         ("dataset.mock_",): (config.dataset.mock, "--mock"),
         ("scheduler.lr_decay_iters",): (decays, "a scheduler.lr_decay_style that decays"),
         ("optimizer.min_lr",): (
             decays or config.optimizer.min_lr == config.optimizer.lr,
             "a scheduler.lr_decay_style that decays",
         ),
+        ("optimizer.muon_",): (config.optimizer.optimizer == "muon", "optimizer.optimizer=muon"),
         ("lora.alpha",): (config.lora.rank, "lora.rank"),
         ("samples.",): (config.samples.prompts, "samples.prompts"),
         ("samples.prompts",): (config.train.eval_interval, "train.eval_interval"),
@@ -108,6 +110,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "lora.rank freezes the model, so it needs trained weights; set model.pretrained"
     if config.lora.rank and config.checkpoint.save_consolidated:
         yield "checkpoint.save_consolidated writes a whole model, and LoRA saves only adapters; use `dfm export`"
+    if config.lora.rank and config.optimizer.optimizer == "muon":
+        yield "optimizer.optimizer=muon updates the blocks' matrices, which lora.rank freezes; remove one"
     if model.fp8 and config.precision != "bf16":
         yield "model.fp8 and precision=fp32 both choose the matmuls' precision; remove one"
     phases = model.attention_ease_iters + model.attention_dense_iters
@@ -116,6 +120,8 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"model.attention_ease_iters and attention_dense_iters take {phases} steps, and train.train_iters is "
             f"{config.train.train_iters}, which leaves none at model.attention_density; shorten them"
         )
+    if model.routing_dense_iters >= config.train.train_iters:
+        yield f"model.routing_dense_iters={model.routing_dense_iters} takes all of train.train_iters; shorten it"
     if config.lora.rank and model.attention_density < 1 and not model.attention_dense_iters:
         yield "an adapter runs with its base's attention, so LoRA must end dense; set model.attention_dense_iters"
     if model.recompute_method == "block" and not model.recompute_num_layers:

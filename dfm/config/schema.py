@@ -11,6 +11,7 @@ Density = Annotated[float, Field(gt=0, le=1)]
 Engine = Literal["megatron", "automodel"]
 TrainingMode = Literal["pretrain", "finetune"]
 ObjectiveName = Literal["flow", "edm"]
+OptimizerName = Literal["adam", "muon"]
 
 
 class Section(BaseModel):
@@ -67,6 +68,12 @@ class ModelConfig(BridgeSection):
     """Steps over which the density falls from 1, to ease in a model that was trained dense."""
     attention_dense_iters: NonNegativeInt = 0
     """The run's last steps that are dense again, which gives weights that stock Diffusers can run."""
+    routing_share: Decay = 0.0
+    """In training, the share of each sample's tokens that goes around the middle blocks."""
+    routing_outer_layers: PositiveInt = 2
+    """The blocks at each end of the model that see every token."""
+    routing_dense_iters: NonNegativeInt = 0
+    """The run's last steps, in which no token is routed."""
 
 
 class DatasetConfig(Section):
@@ -98,6 +105,8 @@ class TrainConfig(BridgeSection):
 
 
 class OptimizerConfig(BridgeSection):
+    optimizer: OptimizerName = "adam"
+    """`adam` is AdamW. `muon` is Muon for the blocks' matrices, at AdamW's scale, and AdamW for all else."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
@@ -110,6 +119,8 @@ class OptimizerConfig(BridgeSection):
     """The decay of Adam's second moment."""
     adam_eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
+    muon_momentum: Decay = 0.95
+    """Muon's momentum."""
     clip_grad: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 turns clipping off."""
 

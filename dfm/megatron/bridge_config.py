@@ -61,7 +61,10 @@ def bridge_config(
     container = bridge.ConfigContainer(
         model=_model(job, build=model, **precision),
         optimizer=OptimizerProvider(
-            build=optimizer, use_distributed_optimizer=True, **precision, **config.optimizer.model_dump()
+            build=optimizer,
+            use_distributed_optimizer=True,
+            **precision,
+            **config.optimizer.model_dump(exclude={"optimizer", "muon_momentum"}),  # Muon runs on Adam's shards
         ),
         dataset=DataProvider(build=data, dataloader_type="external"),
         scheduler=_scheduler(config),
@@ -155,7 +158,7 @@ def _data_parallel(config: Config) -> bridge.DistributedDataParallelConfig:
 
 
 def _pass_through(section: str, values: dict[str, Any], target: Any) -> None:
-    types = {field.name: field.type for field in fields(target)}
+    types: dict[str, Any] = {field.name: field.type for field in fields(target)}
     for key, value in values.items():
         try:
             setattr(target, key, TypeAdapter(types[key]).validate_python(value))

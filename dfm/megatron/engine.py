@@ -41,12 +41,15 @@ class Training(Callback):
     ) -> MegatronModule:
         self.stage = Stage(self.job, config, groups)
         self.wrapped = self.stage.distributed(ddp)
+        if ddp.use_megatron_fsdp:
+            self.job.callback(self.wrapped.release)
         self.data_rank = groups.dp.rank(), groups.dp.size()
         return self.wrapped
 
     def build_optimizer(self, config: OptimizerConfig) -> ShardedAdamW:
         job = self.job
-        self.optimizer = ShardedAdamW(config, self.stage, self.wrapped, ema=job.config.ema.decay is not None)
+        has_ema = job.config.ema.decay is not None
+        self.optimizer = ShardedAdamW(config, self.stage, self.wrapped, has_ema, job.config.optimizer)
         if job.resume:
             checkpoint.load(self.optimizer, job.resume, frozen=job.initial_weights)
         else:
@@ -82,6 +85,7 @@ class Training(Callback):
             self.optimizer.gather_weights()
             job.evaluate(number, partial(self.stage.predict, self.wrapped), self.stage.model.parallel, *self.data_rank)
         if todo.save:
+            assert job.folder
             checkpoint.save(self.optimizer, job.folder.checkpoint_path(number))
             ema = None if self.optimizer.ema is None else checkpoint.EMA
             job.commit_checkpoint(number, weights=checkpoint.WEIGHTS, ema=ema)

@@ -10,10 +10,12 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from dfm import ranks
+from dfm.config import schema
 from dfm.megatron.compat.cpu import passing_for_cuda
 from dfm.megatron.shards import Shard
 from dfm.megatron.stage import Stage
 from dfm.models.build import Weights
+from dfm.training.muon import Muon, Place, Tensors, takes_muon
 from dfm.training.optimization import decays
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -23,7 +25,14 @@ class ShardedAdamW(ChainedOptimizer):
     """Megatron shards the master weights, hands them their gradients and gathers the result. The update between is
     ours: without Transformer Engine, Megatron's is unfused, waits once a parameter, and lets a NaN through."""
 
-    def __init__(self, config: OptimizerConfig, stage: Stage, wrapped: MegatronModule, ema: bool) -> None:
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        stage: Stage,
+        wrapped: MegatronModule,
+        ema: bool,
+        settings: schema.OptimizerConfig,
+    ) -> None:
         self.stage, self.wrapped, self.fully_sharded = stage, wrapped, wrapped.ddp_config.use_megatron_fsdp
         with passing_for_cuda(wrapped.parameters()):
             made = get_megatron_optimizer(config, [wrapped], use_gloo_process_groups=False)
@@ -34,6 +43,12 @@ class ShardedAdamW(ChainedOptimizer):
         self.masters = [shard.values for shard in self.shards]
         self.ema = [torch.empty_like(master) for master in self.masters] if ema else None
         self.ema_decay = 0.0
+        self.matrices = {shard.name: shard for shard in self.shards if takes_muon(settings, stage.model, shard.name)}
+        places = {
+            name: Place(shard.full_shape, tuple(box for box, _ in shard.pieces(shard.values)))
+            for name, shard in self.matrices.items()
+        }
+        self.muon = Muon(settings, places) if settings.optimizer == "muon" else None
         self.distributed.optimizer = self.adamw = self._fused_adamw(config)
 
     def _shards(self, trained: bool) -> Iterator[Shard]:
@@ -65,13 +80,16 @@ class ShardedAdamW(ChainedOptimizer):
         return gradients.get_item(gradients.param_idx[parameter], only_shard=True)
 
     def _fused_adamw(self, config: OptimizerConfig) -> Any:
+        shards = [shard for shard in self.shards if shard.name not in self.matrices]
         groups = [  # Bridge's schedule sets each group's learning rate and weight decay
-            {"params": [s.values for s in self.shards if decays(s.name, s.full_shape) == decayed], "wd_mult": decayed}
+            {"params": [s.values for s in shards if decays(s.name, s.full_shape) == decayed], "wd_mult": decayed}
             for decayed in (True, False)
         ]
         adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps, fused=True)
         for master in self.masters:
             adamw.state[master] = {"step": master.new_zeros(())} | {key: torch.zeros_like(master) for key in MOMENTS}
+        for shard in self.matrices.values():  # Muon has only a first moment
+            adamw.state[shard.values]["exp_avg_sq"] = shard.values.new_empty(0)
         return adamw
 
     def state_of(self, key: str) -> list[Tensor]:
@@ -104,10 +122,21 @@ class ShardedAdamW(ChainedOptimizer):
         self.adamw.found_inf = (~finite).float()
         if self.config.clip_grad:
             self.adamw.grad_scale = ((norm + 1e-6) / self.config.clip_grad).clamp(min=1)
+        if self.muon:
+            self._step_matrices(self.muon, norm)
         self.step_with_ready_grads()
         if self.ema:
             torch._foreach_lerp_(self.ema, self.masters, [finite * (1 - self.ema_decay)] * len(self.ema))
         return True, norm, None  # the schedule moves on after a skipped step too
+
+    def _step_matrices(self, muon: Muon, norm: Tensor) -> None:
+        shards = {}
+        for name, shard in self.matrices.items():
+            state = self.adamw.state[shard.values]
+            state["step"] += norm.isfinite()  # a checkpoint takes Adam's count from any shard
+            assert shard.values.grad is not None
+            shards[name] = Tensors(shard.values, shard.values.grad, state["exp_avg"])
+        muon.step(shards, norm, self.adamw.param_groups[0]["lr"])
 
     def _gradient_norm(self) -> Tensor:
         gradients: list[Any] = [shard.values.grad for shard in self.shards if shard.is_original]

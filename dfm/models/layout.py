@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dfm.models.routing import Route
 from dfm.ops.attention import Segments, Sparse, attend
 from dfm.ops.fusion import Ops
 from dfm.ops.parallel import Parallel, local, take_span
@@ -24,10 +25,16 @@ class Inputs:
     given: Tensor | None = None  # [S], true on first-frame tokens that are clean and so have timestep 0
     memo: dict[Hashable, Any] | None = None  # in generation, keeps what no denoising step changes
     density: float = 1.0  # the share of its own sample's tiles that a token attends to
+    route: Route | None = None  # in training, the tokens that the middle blocks see
 
     def to(self, device: torch.device) -> Self:
         given = None if self.given is None else to_device(self.given, device)
-        return replace(self, pack=self.pack.to(device), timesteps=to_device(self.timesteps, device), given=given)
+        pack, route = self.pack.to(device), self.route and self.route.to(device)
+        return replace(self, pack=pack, timesteps=to_device(self.timesteps, device), given=given, route=route)
+
+    def thinned(self, route: Route) -> Self:
+        given = None if self.given is None else self.given[route.kept]
+        return replace(self, pack=route.thinned(self.pack), given=given, route=None)
 
     def modulation_rows(self) -> tuple[Tensor, Tensor]:
         """The timestep and sample of each row of the modulation table: two rows a sample, for its given tokens and the

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import nullcontext
+from itertools import groupby
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -81,14 +82,28 @@ class PackedModel(nn.Module, ABC):
 
     def forward(self, inputs: Inputs, carried: Tensor | None = None) -> Tensor:
         """This rank's tokens of the prediction or, on an earlier pipeline stage, the next stage's `carried`."""
-        layout = Layout(inputs, self.parallel, self.ops, self.architecture.head_size, self.eps, self.padded_text)
+        layout, route = self._layout(inputs), inputs.route
         x, context, time = self.embed(inputs, layout) if carried is None else self._receive(carried, layout)
         shared_context = self.parallel.share(context)
-        for block in self.blocks.values():
-            x = block(x, shared_context, time, layout)
+
+        def through(layers: Iterable[str], x: Tensor, layout: Layout) -> Tensor:
+            for layer in layers:
+                x = self.blocks[layer](x, shared_context, time, layout)
+            return x
+
+        # Routed tokens pass unchanged, so each pipeline stage can route them around its own part of the middle.
+        for is_middle, layers in groupby(self.blocks, lambda layer: route is not None and int(layer) in route.layers):
+            if route and is_middle:
+                kept = through(layers, route.enter(x, self.parallel), self._layout(inputs.thinned(route)))
+                x = route.leave(kept, x, self.parallel, len(inputs.pack.tokens))
+            else:
+                x = through(layers, x, layout)
         if self.is_last_stage:
             return self.head(x, time, layout)
         return torch.cat([part.float().flatten() for part in (x, context, time)])
+
+    def _layout(self, inputs: Inputs) -> Layout:
+        return Layout(inputs, self.parallel, self.ops, self.architecture.head_size, self.eps, self.padded_text)
 
     def _receive(self, carried: Tensor, layout: Layout) -> Stream:
         rows = carried.view(-1, self.architecture.hidden_size)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,7 +33,7 @@ from dfm.training.previews import Previews
 from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import Setup
 from dfm.training.share import Share
-from dfm.training.sparsity import attention_density, computed_flops
+from dfm.training.sparsity import Sparsity, attention_density
 from dfm.training.summary import summary
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -104,13 +105,17 @@ class Job(ExitStack):
         self.clock = asked = time.perf_counter()
         for step in self._noised(batches, "train"):
             self.data_time = time.perf_counter() - asked
-            yield step.with_inputs(density=attention_density(self.config, step.number))
+            yield step
             asked = time.perf_counter()
 
     def _noised(self, batches: Iterator[Batch], purpose: str) -> Iterator[Step]:
         def prepare(batch: Batch) -> Step:
             key = self.config.rng.seed, purpose
             step = noise_batch(batch, self.objective, key, self.architecture.takes_first_frame)
+            if purpose == "train":
+                sparsity = Sparsity.at(self.config, self.architecture, step.number)
+                for place, part in zip(batch.packs, step.microbatches, strict=True):
+                    part.inputs = sparsity.apply(part.inputs, (*key, step.number, place))
             return step.to(self.device)
 
         return ahead(prepare, batches, min(1, self.config.dataset.num_workers))
@@ -124,8 +129,8 @@ class Job(ExitStack):
         (loss, stop_votes), grad_norm = totals.tolist(), float(grad_norm)
         seconds = self._lap()
         if self.monitor:
-            density = attention_density(self.config, step.number)
-            flops = sum(computed_flops(self.architecture, tokens, density) for tokens in step.lengths)
+            sparsity = Sparsity.at(self.config, self.architecture, step.number)
+            flops = sum(n * sparsity.flops(self.architecture, tokens) for tokens, n in Counter(step.lengths).items())
             self.monitor.step(
                 {
                     "step": step.number,

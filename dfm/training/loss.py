@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -83,10 +83,6 @@ class Step:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # a new thread starts on GPU 0, and pinning there would open a context on it
         return replace(self, microbatches=[part.to(device) for part in self.microbatches])
-
-    def with_inputs(self, **changes: Any) -> Self:
-        parts = [replace(part, inputs=replace(part.inputs, **changes)) for part in self.microbatches]
-        return replace(self, microbatches=parts)
 
     def own_loss(self, device: torch.device) -> Tensor:
         losses = [part.token_losses.sum() for part in self.microbatches if part.token_losses is not None]

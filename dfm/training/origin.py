@@ -97,6 +97,11 @@ def check_divisible(config: ModelConfig, architecture: Architecture) -> None:
     for key in ("num_attention_heads", "ffn_hidden_size"):
         if (value := getattr(architecture, key)) % tp:
             raise UserError(f"model.tensor_model_parallel_size={tp} must divide model.{key}={value}")
+    if config.routing_share and 2 * config.routing_outer_layers >= architecture.num_layers:
+        raise UserError(
+            f"model.routing_outer_layers={config.routing_outer_layers} at each end leaves none of the "
+            f"{architecture.num_layers} blocks to route around; lower it, or remove model.routing_share"
+        )
     if (stages := config.pipeline_model_parallel_size) > architecture.num_layers:
         raise UserError(f"model.pipeline_model_parallel_size={stages} exceeds model.num_layers; use fewer stages")
     if (count := config.recompute_num_layers or 0) > (depth := -(-architecture.num_layers // stages)):

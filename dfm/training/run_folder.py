@@ -18,7 +18,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from dfm.config.encoders import EncoderSpec
-from dfm.config.schema import Engine, ObjectiveName
+from dfm.config.schema import Engine, ObjectiveName, OptimizerName
 from dfm.errors import UserError
 from dfm.models.families import AnyArchitecture
 
@@ -61,6 +61,7 @@ class RunRecord(_Versioned):
     ema: bool
     longest: tuple[int, int, int]  # the token grid of the dataset's longest sample
     data: dict[str, JsonValue]  # what decides which samples a step gets, by config key
+    optimizer: OptimizerName = "adam"
 
 
 class Location(BaseModel):

@@ -111,6 +111,7 @@ def set_up(config: Config, world_size: int) -> Setup:
         lora=(lora.rank, lora.alpha or lora.rank) if lora.rank else None,
         ema=config.ema.decay is not None,
         longest=source.longest,
+        optimizer=config.optimizer.optimizer,
         data={
             "the dataset's fingerprint": source.fingerprint,
             _BATCH_KEY: batch_size,
@@ -164,6 +165,7 @@ def _identity(record: RunRecord) -> dict[str, Any]:
         "lora.rank and lora.alpha": record.lora,
         "whether ema.decay is set": record.ema,
         "diffusion.objective": record.objective,
+        "optimizer.optimizer": record.optimizer,
         "rng.seed": record.seed,
         **record.data,
     }

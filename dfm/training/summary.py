@@ -27,6 +27,7 @@ def summary(setup: Setup, device: torch.device, fused: bool, recomputation: Reco
             config.model.expert and f"the {config.model.expert} expert",
             record.lora and f"LoRA rank {record.lora[0]}",
             model.attention_density < 1 and f"attention density {model.attention_density:g}",
+            model.routing_share and f"{model.routing_share:.0%} of tokens routed",
         ],
         "data": [
             f"{config.dataset.path or 'mock'}, {setup.source.samples:,} samples",
@@ -36,6 +37,7 @@ def summary(setup: Setup, device: torch.device, fused: bool, recomputation: Reco
             f"{config.engine} on {ranks.world_size()} x {hardware}",
             *(f"{name} {size}" for name, size in splits.items() if size > 1),
             config.precision,
+            record.optimizer == "muon" and "Muon",
             "fused" if fused else "not fused",
             *(f"{kind} recomputation of {count} blocks" for kind, count in vars(recomputation).items() if count),
         ],
