@@ -50,8 +50,8 @@ def least_recomputation(share: Share, device_bytes: float) -> Recomputation:
 def estimate(share: Share, recomputation: Recomputation) -> Memory:
     """The backward pass frees activations and may allocate gradients, so the peak is where a run of like blocks starts
     or ends."""
-    weights, gradients, optimizer = _states(share)
-    kinds = _block_kinds(share)
+    weights, gradients, optimizer = (0.0, 0.0, 0.0) if share.config.fsdp.cpu_offload else _states(share)
+    kinds, copies = _block_kinds(share), _passing_copies(share)
     counts = recomputation.full, recomputation.selective, share.depth - recomputation.full - recomputation.selective
     one_pack = sum(count * kind.saved for count, kind in zip(counts, kinds, strict=True))
     carried = share.stream * 4 / share.element if share.pp > 1 else 0
@@ -63,21 +63,17 @@ def estimate(share: Share, recomputation: Recomputation) -> Memory:
     for count, kind in zip(counts, kinds, strict=True):
         for left in (1, count) if count else ():
             present, activations = gradients - absent * (blocks + left), saved + left * kind.saved
-            moments.append(Memory(weights, present, optimizer, activations, kind.working + _in_transit(share)))
+            moments.append(Memory(weights, present, optimizer, activations, kind.working + copies))
         blocks, saved = blocks + count, saved + count * kind.saved
     return max(moments, key=sum)
 
 
 def host_bytes(share: Share) -> float:
     """What `fsdp.cpu_offload` keeps in host memory for each rank."""
-    return sum(_all_states(share)) if share.config.fsdp.cpu_offload else 0
+    return sum(_states(share)) if share.config.fsdp.cpu_offload else 0
 
 
 def _states(share: Share) -> tuple[float, float, float]:
-    return (0, 0, 0) if share.config.fsdp.cpu_offload else _all_states(share)
-
-
-def _all_states(share: Share) -> tuple[float, float, float]:
     """Compute copies of the weights, fp32 gradients, and the optimizer's masters, moments and average."""
     config, trained = share.config, share.trained
     # FSDP2 rounds its masters as it gathers them, and in fp32 there is nothing to round.
@@ -88,12 +84,12 @@ def _all_states(share: Share) -> tuple[float, float, float]:
     return weights, 4 * trained / gradient_shards, optimizer
 
 
-def _in_transit(share: Share) -> float:
-    """Under FSDP: the weights that are gathered or being fetched, and the gradients that wait to be reduced."""
-    trained = share.adapters or share.block
-    outer = share.architecture.outer_parameters
-    weights = share.element * (3 * share.block + outer) if "params" in share.sharded else 0
-    return weights + (4 + share.element) * trained * ("grads" in share.sharded)
+def _passing_copies(share: Share) -> float:
+    """The embedders' weights in fp32 and, under FSDP, gathered weights and the gradients that wait to be reduced."""
+    outer, trained = share.architecture.outer_parameters, share.adapters or share.block
+    gathered = share.element * (3 * share.block + outer) if "params" in share.sharded else 0
+    waiting = (8 if share.config.engine == "megatron" else 6) * trained if "grads" in share.sharded else 0
+    return 3 * outer * (share.element == 2) + gathered + waiting
 
 
 class _Block(NamedTuple):
@@ -113,9 +109,9 @@ def _block_kinds(share: Share) -> tuple[_Block, _Block, _Block]:
     kept += 10 * (share.config.lora.rank or 0) * share.gathered / architecture.hidden_size
     # Fused, these are rebuilt in the backward pass: the three adaLNs' outputs, the normed q and k, and the GELU.
     rebuilt = 3 * share.gathered + (3 if share.cp == 1 else 1) * split + hidden + share.context / share.tp
-    if not share.fused:  # each norm and gate keeps fp32 copies and intermediates of its own
-        fp32 = 4 / share.element
-        kept += rebuilt + (3 + gates) * (fp32 - 1) * stream + (6 + gates) * fp32 * stream + 3 * (2 * fp32 - 1) * split
+    if not share.fused:  # each norm and gate keeps fp32 intermediates, and in bf16 an fp32 copy of its input
+        kept += rebuilt + ((6 + gates) * stream + 3 * split) * 4 / share.element
+        kept += ((6 + gates) * stream + 6 * split) * (share.element == 2)
         rebuilt = 0
     elif share.config.model.fp8 and share.config.engine == "megatron":
         kept += (7 * share.gathered + hidden) / 2  # Transformer Engine keeps an FP8 copy of each linear's input
