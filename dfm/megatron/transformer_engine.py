@@ -77,7 +77,8 @@ class RowLinear(TERowParallelLinear):
 def linear(config: TransformerConfig, kind: LinearKind, inputs: int, outputs: int) -> nn.Module:
     ranks = config.tensor_model_parallel_size
     widths = (inputs, outputs // ranks) if kind == "column" else (inputs // ranks, outputs)
-    if config.fp8 and any(width % (multiple := get_fp8_align_size(config.fp8_recipe)) for width in widths):
+    multiple = get_fp8_align_size(config.fp8_recipe) if config.fp8 else 1
+    if any(width % multiple for width in widths):
         raise UserError(
             f"model.fp8 needs widths that are multiples of {multiple} on each tensor-parallel rank, "
             f"and one linear is {widths[0]} x {widths[1]}; change the widths, or unset model.fp8"

@@ -1,5 +1,6 @@
 """Each patch in dfm/megatron/compat, and what goes wrong without it."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -12,11 +13,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dfm import ranks
+from dfm.ranks import process_group
 from dfm.training.job import Job
 from dfm.training.run_folder import RunFolder
 from tests.engines.support import assert_close, failed_outputs
-from tests.megatron.layouts import BUCKETS, FSDP, TEN_STEPS
+from tests.megatron.layouts import BUCKETS, FSDP, TEN_STEPS, layouts
 from tests.support.ranks import run_ranks
 from tests.support.runs import train_with
 
@@ -112,7 +113,7 @@ def test_a_lone_rank_neither_reduces_nor_gathers(settings, reference, tmp_path):
 def fail_then_train(settings):
     from megatron.core import parallel_state
 
-    with ranks.process_group():
+    with process_group():
         with patch.object(Job, "finish_step", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             train_with(settings)
         dist.barrier(parallel_state.get_data_parallel_group())
@@ -123,3 +124,15 @@ def fail_then_train(settings):
 def test_a_failed_run_leaves_its_groups_open_and_the_process_can_train_again(settings, reference, tmp_path):
     run_ranks(2, fail_then_train, settings | TEN_STEPS | BUCKETS | {"checkpoint.save": tmp_path})
     assert_close(RunFolder(tmp_path), reference)
+
+
+def stages_left_after(settings):
+    train_with(settings)
+    gc.collect()
+    stage = import_module("dfm.megatron.stage").Stage
+    return sum(type(thing) is stage for thing in gc.get_objects())
+
+
+@layouts(quick=["fsdp1"], slow=["dp2"])
+def test_a_finished_run_frees_its_model(settings, layout, ranks):
+    assert run_ranks(ranks, stages_left_after, settings | ONE_STEP | layout | {"checkpoint.save": None}) == [0] * ranks

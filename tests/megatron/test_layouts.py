@@ -46,6 +46,11 @@ def test_ten_steps_are_those_of_one_process(settings, reference, tmp_path, layou
     assert_close(train_run(tmp_path, settings | TEN_STEPS | layout, ranks), reference)
 
 
+@layouts(quick=[], slow=["fsdp2-tp2-sp"])
+def test_fused_ops_rebuild_activations_from_sharded_weights(settings, reference, tmp_path, layout, ranks):
+    assert_close(train_run(tmp_path, settings | TEN_STEPS | layout | {"model.compile": True}, ranks), reference)
+
+
 @layouts(quick=["tp2", "pp2", "fsdp2"])
 def test_lora_is_that_of_one_process(settings, lora_reference, tmp_path, layout, ranks):
     run = train_run(tmp_path, settings | TEN_STEPS | LORA | layout, ranks)

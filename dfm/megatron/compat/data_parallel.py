@@ -1,5 +1,6 @@
 """Megatron's data-parallel wrappers, taught that a block reads some of its children's weights without calling them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from dfm.models.packed import PackedBlock, PackedModel
 
 
-def _outside_blocks(model: PackedModel) -> list[nn.Parameter]:
+def _outside_blocks(model: PackedModel) -> list[Any]:
     return [parameter for name, parameter in model.named_parameters() if not name.startswith("blocks.")]
 
 
@@ -44,10 +45,26 @@ class BlockwiseDataParallel(DistributedDataParallel):
 
 
 class LoneDataParallel(DistributedDataParallel):
-    """With one data-parallel rank, Megatron still reduces and gathers the whole model, and gloo copies it to do so."""
+    """With one data-parallel rank, Megatron still reduces and gathers the whole model, and gloo copies it to do so.
+    This also saves two passes over the gradients: a step's first ones overwrite the buffer, which is never cleared."""
+
+    def zero_grad_buffer(self) -> None:
+        self.stale = set(self.params_with_grad)
+
+    def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
+        def collect(*unused: Any) -> None:
+            if parameter.grad is not None:
+                (torch.Tensor.copy_ if parameter in self.stale else torch.Tensor.add_)(
+                    parameter.main_grad, parameter.grad
+                )
+                self.stale.discard(parameter)
+                parameter.grad = None
+
+        return collect
 
     def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
-        pass
+        for parameter in self.stale:
+            parameter.main_grad.zero_()
 
     def _start_bucket_group_param_sync(self, bucket_group: Any, force_sync: bool) -> None:
         pass
@@ -63,3 +80,8 @@ class BlockwiseFsdp(FullyShardedDataParallelV1):
         super().__init__(module=module, device=device, fsdp_unit_modules=[PackedBlock], **options)
         outside = [parameter.orig_param for parameter in _outside_blocks(model)]
         model.register_forward_pre_hook(lambda *call: self.module.all_gather_and_wait_parameters_ready(outside))
+
+    def release(self) -> None:
+        """The garbage collector cannot see through these hooks, so they would keep the model alive after its run."""
+        for hook in self.module.grad_acc_hooks.values():
+            hook.remove()
