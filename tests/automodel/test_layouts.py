@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 LAYOUTS = [
     pytest.param(1, {}, id="one"),
     pytest.param(2, {}, id="fsdp2", marks=slow),
-    pytest.param(4, HYBRID | {"train.global_batch_size": 8}, id="hybrid2x2"),
+    pytest.param(4, HYBRID | {"train.global_batch_size": 8}, id="hybrid2x2", marks=slow),
     pytest.param(2, TP, id="tp2", marks=slow),
     pytest.param(2, CP, id="cp2", marks=slow),
     pytest.param(4, SP | {"model.recompute_granularity": "selective"}, id="fsdp2-sp2-selective"),
@@ -41,7 +41,7 @@ def test_gradients_are_those_of_stock_diffusers(tmp_path, settings, ranks, layou
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        pytest.param(4, HYBRID | OFFLOAD, id="hybrid2x2-offload"),
+        pytest.param(4, HYBRID | OFFLOAD, id="hybrid2x2-offload", marks=slow),
         pytest.param(4, HYBRID | OFFLOAD | {"lora.rank": 4}, id="hybrid2x2-offload-lora", marks=slow),
         pytest.param(4, TP | {"lora.rank": 1}, id="fsdp2-tp2-lora-with-empty-shards"),
         pytest.param(10, SP | {"train.global_batch_size": 5}, id="fsdp5-sp2-uneven", marks=slow),

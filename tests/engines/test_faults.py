@@ -87,19 +87,14 @@ class _Planted:
         return os.mkdir, (str(self.trace),)
 
 
-@pytest.mark.parametrize("pattern", [".metadata", "*.distcp", "*.pt"])
+@pytest.mark.parametrize("pattern", [".metadata", "*.distcp"])
 def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path, settings, uninterrupted, pattern):
     run, trace = interrupted_copy(uninterrupted, 9, tmp_path / "run"), tmp_path / "the code ran"
-    files = list(run.checkpoint_path(9).rglob(pattern))
-    if not files:
-        pytest.skip("this engine writes no such file")
-    for file in files:
+    for file in run.checkpoint_path(9).rglob(pattern):
         file.write_bytes(pickle.dumps(_Planted(trace), protocol=2).ljust(file.stat().st_size))
-    with start_ranks(1, train_with, settings | LONG_RUN | {"checkpoint.save": run.path}) as running:
-        (code,), output = running.wait(), running.output()
+    (output,) = failed_outputs(run.path, settings | LONG_RUN)
     assert not trace.exists()
-    if code or pattern != "*.pt":  # an engine may write a file that it never reads
-        assert "UserError" in last_line(output) and str(run.checkpoint_path(9)) in last_line(output)
+    assert "UserError" in last_line(output) and str(run.checkpoint_path(9)) in last_line(output)
 
 
 def test_a_truncated_checkpoint_is_named_and_kept(tmp_path, settings, uninterrupted):

@@ -55,7 +55,7 @@ def test_one_process_trains_and_resumes_in_bf16(tmp_path, settings):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        pytest.param(1, {}, id="one"),
+        pytest.param(1, {}, id="one", marks=slow),
         pytest.param(2, SP, id="sp2"),
         pytest.param(4, {}, id="dp4", marks=slow),
         pytest.param(4, SP | CP, id="sp2-cp2", marks=slow),
@@ -70,6 +70,7 @@ def test_a_run_moves_to_another_layout_and_back(tmp_path, settings, uninterrupte
     assert_close(run, uninterrupted)
 
 
+@slow
 def test_load_continues_in_a_new_folder(tmp_path, settings, uninterrupted):
     old = interrupted_copy(uninterrupted, 8, tmp_path / "old")
     new = train_run(tmp_path / "new", settings | LONG_RUN | {"checkpoint.load": old.path}, ranks=2)

@@ -81,7 +81,7 @@ def test_the_ema_is_the_weighted_sum_of_past_weights(uninterrupted):
     assert relative_error(flat(trained(uninterrupted, ema=True)) - past[-1], expected - past[-1]) < 1e-3
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_small_steps_change_nearly_all_weights_in_bf16(tmp_path, settings, ranks):
     defaults = {key: value for key, value in settings.items() if key != "precision"}
     run = train_run(tmp_path, defaults | {"optimizer.lr": 5e-6, "train.train_iters": 8}, ranks)
@@ -117,7 +117,7 @@ LORA = SCALE_SHOWS | {"lora.rank": 3, "lora.alpha": 12}
         pytest.param(1, {}, id="one"),
         pytest.param(2, TP, id="tp2"),
         pytest.param(4, SP, id="dp2-sp2"),
-        pytest.param(2, CP | {"model.recompute_granularity": "full"}, id="cp2-recomputed"),
+        pytest.param(2, CP | {"model.recompute_granularity": "full"}, id="cp2-recomputed", marks=slow),
         pytest.param(4, {}, id="dp4", marks=slow),
     ],
 )
