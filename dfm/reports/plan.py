@@ -17,6 +17,7 @@ from dfm.reports.plan_generation import Generation, generation_memory
 from dfm.reports.plan_speed import GPUS, Flops, Gpu, Traffic, count_flops, count_traffic, step_seconds
 from dfm.training.memory import GIB, Memory, Recomputation, estimate, least_recomputation, usable_bytes
 from dfm.training.origin import check_divisible, resolve_model
+from dfm.training.run_folder import RunFolder
 from dfm.training.share import Share
 
 BEST = 5
@@ -52,7 +53,10 @@ def plan(config: Config, gpus: int, gpu: str = "h100", gpu_memory_gib: float | N
     `gpu_memory_gib` replaces the type's memory. A config without `dataset.path` is planned for its mock samples.
     """
     device = _device(gpus, gpu, gpu_memory_gib)
-    architecture, origin = resolve_model(config.model)
+    model, load = config.model, config.checkpoint.load
+    if load and RunFolder(load).checkpoints():
+        model = model.model_copy(update={"pretrained": str(load)})
+    architecture, origin = resolve_model(model)
     architecture, shapes = _with_data(config, architecture, is_new=not origin.named)
     lengths = shapes.prod(axis=1) // 4
     check_divisible(config.model, architecture)
@@ -68,8 +72,8 @@ def plan(config: Config, gpus: int, gpu: str = "h100", gpu_memory_gib: float | N
 
 
 def _device(gpus: int, gpu: str, memory_gib: float | None) -> Gpu:
-    if gpus < 1:
-        raise UserError(f"--gpus is {gpus}; give the number of GPUs, 1 or more")
+    if not 1 <= gpus <= 100_000:
+        raise UserError(f"--gpus is {gpus}; give the number of GPUs, from 1 to 100,000")
     if gpu.lower() not in GPUS:
         raise UserError(f"--gpu {gpu} is unknown; choose one of {', '.join(GPUS)}, and set its size with --gpu-memory")
     if memory_gib is not None and not 0 < memory_gib < 10_000:

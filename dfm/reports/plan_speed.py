@@ -15,15 +15,15 @@ _HOST_RATE = 20e9  # bytes a second, over PCIe and through Adam on the CPU
 class Gpu:
     name: str
     memory: float  # bytes that CUDA reports
-    flops: float  # assumed to be sustained, in bf16: 40 to 50% of the dense peak
+    flops: float  # assumed to be sustained, in bf16: 40 to 45% of the dense peak
     nvlink: float  # bytes a second, each way
     nvlink_gpus: int
     network: float  # bytes a second for each GPU, beyond NVLink
 
 
 GPUS = {
-    "h100": Gpu("H100", 79 * GIB, 490e12, 450e9, 8, 50e9),
-    "h200": Gpu("H200", 139 * GIB, 490e12, 450e9, 8, 50e9),
+    "h100": Gpu("H100", 79 * GIB, 450e12, 450e9, 8, 50e9),
+    "h200": Gpu("H200", 139 * GIB, 450e12, 450e9, 8, 50e9),
     "b200": Gpu("B200", 178 * GIB, 900e12, 900e9, 8, 50e9),
     "gb200": Gpu("GB200", 184 * GIB, 1000e12, 900e9, 72, 50e9),
     "gb300": Gpu("GB300", 276 * GIB, 1100e12, 900e9, 72, 100e9),
@@ -49,12 +49,13 @@ class Traffic(NamedTuple):
 
 
 def count_flops(share: Share, recomputation: Recomputation) -> Flops:
-    """For packs of typical samples."""
-    architecture, tokens = share.architecture, share.sample_tokens
-    samples = share.pack_samples * share.microbatches * share.dp
-    model = architecture.flops(tokens)
+    """The mean over the dataset. Samples of mixed sizes are taken to fill their packs."""
+    architecture, (_, mean, variance) = share.architecture, share.lengths
+    samples = share.microbatches * share.dp * (share.pack_tokens / mean if variance else share.pack_tokens // mean)
+    # Of the mean sample. Only self-attention is not linear in the tokens.
+    attention = 4 * architecture.hidden_size * (mean**2 + variance)
+    model = architecture.flops(round(mean)) + 3 * architecture.num_layers * 4 * architecture.hidden_size * variance
     block = model / 3 / architecture.num_layers  # one forward pass
-    attention = 4 * tokens**2 * architecture.hidden_size
     rerun = share.pp * (recomputation.full * block + recomputation.selective * (block - attention))
     empty = (share.exchanged / share.split - 1) * attention * share.pp * (3 * share.depth + recomputation.full)
     return Flops(samples * model, samples * (rerun + empty))

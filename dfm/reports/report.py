@@ -50,6 +50,7 @@ def report(runs: Sequence[str | Path], out: str | Path) -> Path:
         differing={key: values for key, values in rows.items() if len(set(values)) > 1},
         shared={key: values[0] for key, values in rows.items() if len(set(values)) == 1},
         samples=_samples_by_prompt(named),
+        sampled_steps=SAMPLED_STEPS,
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

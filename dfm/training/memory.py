@@ -31,8 +31,8 @@ class Memory(NamedTuple):
 
 
 def usable_bytes(device_bytes: float, ranks: int) -> float:
-    """The rest goes to the CUDA context, library workspaces, fragmentation and NCCL's buffers."""
-    return 0.95 * device_bytes - 2 * GIB * (ranks > 1)
+    """The rest goes to fragmentation, which was 5% on an H100, the CUDA context, and NCCL's buffers."""
+    return 0.93 * device_bytes - 2 * GIB * (ranks > 1)
 
 
 def least_recomputation(share: Share, device_bytes: float) -> Recomputation:
@@ -80,8 +80,9 @@ def _states(share: Share) -> tuple[float, float, float]:
     masters_serve = share.element == 4 or (config.engine == "automodel" and bool(share.sharded))
     weight_shards, gradient_shards = (share.shards if part in share.sharded else 1 for part in ("params", "grads"))
     weights = (share.element * (share.held - trained) + (4 if masters_serve else 2) * trained) / weight_shards
-    optimizer = 4 * (2 + (not masters_serve) + (config.ema.decay is not None)) * trained / share.shards
-    return weights, 4 * trained / gradient_shards, optimizer
+    second_moments = trained - share.depth * share.block * (config.optimizer.optimizer == "muon")
+    optimizer = (1 + (not masters_serve) + (config.ema.decay is not None)) * trained + second_moments
+    return weights, 4 * trained / gradient_shards, 4 * optimizer / share.shards
 
 
 def _passing_copies(share: Share) -> float:

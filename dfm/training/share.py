@@ -3,15 +3,23 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from dfm.config.schema import Config
 from dfm.models.architecture import Architecture
 
 _CAPTION_TOKENS, _IMAGE_TOKENS = 512, 257
+
+
+class Lengths(NamedTuple):
+    """Of a dataset's samples, in tokens."""
+
+    median: int
+    mean: float
+    variance: float
 
 
 @dataclass(frozen=True)
@@ -22,14 +30,17 @@ class Share:
     architecture: Architecture
     ranks: int
     pack_tokens: int
-    sample_tokens: int  # of a typical sample
+    lengths: Lengths
     fused: bool
 
     @classmethod
-    def of(cls, config: Config, architecture: Architecture, ranks: int, lengths: ArrayLike, fused: bool) -> Self:
+    def of(
+        cls, config: Config, architecture: Architecture, ranks: int, lengths: NDArray[np.int64], fused: bool
+    ) -> Self:
         """`lengths` has the tokens of each of the dataset's samples."""
-        pack_tokens = config.dataset.task_encoder_seq_length or int(np.max(lengths))
-        return cls(config, architecture, ranks, pack_tokens, int(np.median(lengths)), fused)
+        pack_tokens = config.dataset.task_encoder_seq_length or int(lengths.max())
+        spread = Lengths(int(np.median(lengths)), float(lengths.mean()), float(lengths.var()))
+        return cls(config, architecture, ranks, pack_tokens, spread, fused)
 
     @property
     def tp(self) -> int:
@@ -127,14 +138,10 @@ class Share:
         """The MLP's hidden layer."""
         return self.split * self.architecture.ffn_hidden_size / self.architecture.hidden_size
 
-    @property
-    def pack_samples(self) -> int:
-        return max(1, self.pack_tokens // self.sample_tokens)
-
     @cached_property
     def context(self) -> float:
         """A pack's captions and images at the model's width. Real captions count as long as they can be."""
         dataset, architecture = self.config.dataset, self.architecture
         rows = _CAPTION_TOKENS if dataset.path else dataset.mock_text_tokens
         rows += _IMAGE_TOKENS * bool(architecture.image_width)
-        return self.element * architecture.hidden_size * rows * self.pack_samples
+        return self.element * architecture.hidden_size * rows * max(1, self.pack_tokens // self.lengths.median)

@@ -16,9 +16,11 @@ from dfm.reports.plan import plan
 from dfm.reports.plan_generation import UMT5_PARAMETERS, generation_memory
 from dfm.sampling.denoise import PACK_TOKENS
 from dfm.training.memory import GIB, Recomputation, usable_bytes
+from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import set_up
 from tests.support.models import random_inputs
-from tests.support.runs import config_of
+from tests.support.run_logs import write_run
+from tests.support.runs import TINY, config_of
 from tests.support.stored import write_numbered
 from tests.support.tracing import Ledger, gpu_ops
 
@@ -36,6 +38,12 @@ def test_flops_are_bridges_count_and_full_recomputation_adds_a_forward_pass():
     flops = plan(config_of({"model.recompute_granularity": "full"}), 8).given.flops
     assert flops.model == pytest.approx(8 * 849e12, rel=1e-3)
     assert flops.repeated == pytest.approx(flops.model / 3)
+
+
+def test_flops_of_mixed_sizes_are_the_sum_over_the_samples():
+    shapes, lengths = [[9, 60, 104], [5, 40, 72], [1, 64, 64], [1, 48, 80]], [14040, 3600, 1024, 960]
+    settings = {"dataset.mock": True, "dataset.mock_shapes": shapes, "dataset.task_encoder_seq_length": sum(lengths)}
+    assert plan(config_of(settings), 1).given.flops.model == pytest.approx(sum(map(PRESETS["wan-1.3b"].flops, lengths)))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +77,14 @@ def test_a_dataset_gives_the_pack_size_and_the_widths_that_training_takes(datase
     config = config_of({"dataset.path": dataset})
     share, setup = plan(config, 1).given.share, set_up(config, 1)
     assert (share.pack_tokens, share.architecture) == (setup.loader.pack_tokens, setup.record.architecture)
+
+
+def test_a_run_to_start_from_gives_the_architecture(tmp_path):
+    run = RunFolder(write_run(tmp_path))
+    run.checkpoint_path(1).mkdir(parents=True)
+    run.commit(CheckpointRecord(step=1, weights=Location(storage="dcp"), ema=None), keep=1)
+    config = config_of({"checkpoint.load": tmp_path, "checkpoint.load_optim": False})
+    assert plan(config, 1).given.share.architecture == TINY
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
@@ -17,8 +16,9 @@ from dfm.errors import UserError
 from dfm.reports import report_curves as curves
 from dfm.reports.report import report
 from dfm.reports.report_curves import History
-from dfm.training.run_folder import METRICS, VALIDATION, Origin, RunFolder, RunRecord
+from dfm.training.run_folder import METRICS, VALIDATION, RunFolder
 from tests.support.ranks import run_ranks
+from tests.support.run_logs import write_run
 from tests.support.runs import TINY, train_with
 
 MARKUP = '<script>alert("x")<\\script> $a_b^{$ {{ 1 + 1 }} &amp; 猫'
@@ -44,16 +44,6 @@ class Page(HTMLParser):
     def media(self):
         """The contents of the samples, which follow the four figures."""
         return [base64.b64decode(source.partition(",")[2]) for source in self.sources[4:]]
-
-
-def write_run(folder, losses=(), **config):
-    run = RunFolder(folder)
-    fixed = {"origin": Origin(), "seed": 0, "objective": "flow", "lora": None, "ema": False, "longest": (1, 2, 2)}
-    record = RunRecord(engine="megatron", architecture=TINY, encoders=TINY.mock_encoders(), data={}, **fixed)
-    run.begin(record, yaml.safe_dump({"rng": {"seed": 0}} | config), first_step=1)
-    for step, loss in enumerate(losses, 1):
-        run.append(METRICS, {"step": step, "loss": loss, "grad_norm": loss, "step_time_s": 0.25, "model_tflops": 3})
-    return folder
 
 
 def write_samples(run, steps, prompts, suffix=".mp4"):

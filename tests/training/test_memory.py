@@ -1,5 +1,6 @@
 """The estimates, against traces of the real engines at real widths."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,6 +29,7 @@ SLOW = {
     "some in full": (1, FULL | {"model.recompute_method": "block", "model.recompute_num_layers": 2}),
     "unfused": (1, {"model.compile": False}),
     "unfused fp32": (1, {"model.compile": False, "precision": "fp32"}),
+    "Muon": (1, {"optimizer.optimizer": "muon", "dataset.mock_shapes": [[1, 60, 104]], "model.num_layers": 8}),
     "LoRA": (1, {"lora.rank": 32}),
     "images with long captions": (1, IMAGES | {"dataset.mock_text_tokens": 512}),
     "image to video": (1, {"model.preset": "wan-i2v-14b"}),
@@ -62,7 +64,7 @@ def test_the_first_pipeline_stage_holds_a_pack_for_each_stage():
 
 def share_of(settings, tokens=32760, ranks=1):
     config = config_of(settings)
-    return Share.of(config, PRESETS[config.model.preset or "wan-1.3b"], ranks, [tokens], fused=True)
+    return Share.of(config, PRESETS[config.model.preset or "wan-1.3b"], ranks, np.array([tokens]), fused=True)
 
 
 @pytest.mark.parametrize("engine", ["megatron", "automodel"])
