@@ -47,7 +47,7 @@ def main() -> None:
         report.update(items)
         out.write_text(json.dumps(report, indent=2))
 
-    passed, output = _finish(_start("pytest", "-m", "gpu", "-n", "6", "-q", "--tb=short"), 150)
+    passed, output = _finish(_start("pytest", "-m", "gpu", "-n", "12", "-q", "--tb=short"), 150)
     record(tests={"passed": passed, "output": output})
     print(output.strip().splitlines()[-1], flush=True)
     timed, output = _finish(_start("benchmarks.ops"), 90)

@@ -17,12 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.workloads import Workload
 from dfm import ranks
 
-# Saved activations of a token in a block, for each unit of width. If a step runs out of memory, the figure is raised.
-_BYTES = {"stock": 138 * 1024 / 1536, "compiled": 96 * 1024 / 1536}
+# Saved activations of a token in a block on a GPU, per unit of width. Where memory runs out, the figure is raised.
+_BYTES = {"stock": 106 * 1024 / 1536, "compiled": 84 * 1024 / 1536}
 
 
 def step_times(workload: Workload, steps: int, compiled: bool) -> list[float]:
     device = ranks.device()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # as in our runs
     with device:
         model = workload.architecture.stock_model()
     masters = [parameter.detach().clone() for parameter in model.parameters()]
@@ -46,7 +47,7 @@ def step_times(workload: Workload, steps: int, compiled: bool) -> list[float]:
             _step(model, masters, optimizer, workload, room)
             times.append(time.perf_counter() - started)
         except torch.OutOfMemoryError:
-            room, times = 0.9 * room, []
+            room, times = 0.94 * room, []
             if room < max(workload.lengths):
                 raise
         if not times:

@@ -41,6 +41,7 @@ WORKLOADS = {
         "clip": Workload("wan-1.3b", 30, [(21, 60, 104)]),
         "images": Workload("wan-1.3b", 30, [(1, 60, 104)] * 21),
         "mixed": Workload("wan-1.3b", 30, _GPU_CLIPS + _GPU_IMAGES),
-        "14b": Workload("wan-14b", 5, [(24, 60, 104)]),
+        "14b": Workload("wan-14b", 6, [(24, 60, 104)]),
+        "small": Workload("wan-1.3b", 30, [(5, 40, 72)]),
     },
 }

@@ -40,6 +40,9 @@ def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     if device().type == "cuda":
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device())
+        if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+            # Packs differ in size, and with fixed segments a nearly full GPU would run out through fragmentation.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     store = None
     if world_size() == 1:
         store = dist.HashStore()  # a lone process has no one to meet, so it listens on loopback at most

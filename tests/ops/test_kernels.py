@@ -1,5 +1,7 @@
 """The Triton kernels against the plain definitions: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -111,10 +113,10 @@ def test_sparse_attention_kernel():
         assert relative_error(actual, expected) < 1e-5
 
 
-def test_the_ops_are_registered_for_compilation():
-    for op, _, *arguments in (*adaln_cases([3, 0, 2], 8), norm_rope_case(3, 2, 6, True, "split")):
-        checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-        assert set(torch.library.opcheck(op, tuple(arguments), test_utils=checks).values()) == {"SUCCESS"}
+def test_the_ops_compose_with_torch_compile():
+    for op, definition, *arguments in (*adaln_cases([3, 0, 2], 8), norm_rope_case(3, 2, 6, True, "split")):
+        compiled = torch.compile(lambda op, *x: 2 * op(*x), backend="aot_eager", fullgraph=True, dynamic=True)
+        assert_agree(partial(compiled, op), lambda *x, plain=definition: 2 * plain(*x), *arguments)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS = 32
+from dfm.ops.kernels.registry import operator
+
+ROWS, STAGES, PER_WARP = 32, 1, 512
 _SUM_SLOTS, _SUM_COLUMNS = 64, 32
 
 
@@ -47,7 +49,7 @@ def _modulate_forward(x, shift, gain, owners, out, eps, WIDTH: tl.constexpr, BLO
 @triton.jit(do_not_specialize=["tokens"])
 def _modulate_backward(
     grad, x, gain, owners, starts, grad_x, partials, tokens, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     first, end = program * ROWS, tl.minimum(program * ROWS + ROWS, tokens)
@@ -56,7 +58,7 @@ def _modulate_backward(
         own_gain = _load_row(gain, slot - program, WIDTH, BLOCK)
         grad_shift, grad_gain = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         low, high = tl.maximum(first, tl.load(starts + owner)), tl.minimum(end, tl.load(starts + owner + 1))
-        for step in range(high - low):
+        for step in tl.range(high - low, num_stages=STAGES):
             upstream = _load_row(grad, low + step, WIDTH, BLOCK)
             normed, inverse_deviation = _normalise(_load_row(x, low + step, WIDTH, BLOCK), eps, WIDTH, BLOCK)
             grad_shift += upstream
@@ -78,7 +80,7 @@ def _gated_add_forward(x, y, gate, owners, out, WIDTH: tl.constexpr, BLOCK: tl.c
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_add_backward(
     grad, y, gate, owners, starts, grad_y, partials, tokens,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     first, end = program * ROWS, tl.minimum(program * ROWS + ROWS, tokens)
@@ -86,7 +88,7 @@ def _gated_add_backward(
         slot = program + owner
         own_gate, grad_gate = _load_row(gate, slot - program, WIDTH, BLOCK), tl.zeros([BLOCK], tl.float32)
         low, high = tl.maximum(first, tl.load(starts + owner)), tl.minimum(end, tl.load(starts + owner + 1))
-        for step in range(high - low):
+        for step in tl.range(high - low, num_stages=STAGES):
             upstream = _load_row(grad, low + step, WIDTH, BLOCK)
             grad_gate += upstream * _load_row(y, low + step, WIDTH, BLOCK)
             _store_row(grad_y, low + step, upstream * own_gate, WIDTH, BLOCK)
@@ -110,7 +112,7 @@ def _sum_slots(
 
 def _shape(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 512))}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // PER_WARP))}
 
 
 def _run_backward(
@@ -122,63 +124,60 @@ def _run_backward(
     starts = torch.searchsorted(owners, torch.arange(samples + 1, device=owners.device), out_int32=True)
     grad_saved, partials = torch.empty_like(saved), table.new_empty(programs + samples, sums, width)
     tensors = grad.contiguous(), saved, table, owners, starts, grad_saved, partials
-    kernel[programs,](*tensors, tokens, *scalars, ROWS=ROWS, **_shape(width))
+    kernel[programs,](*tensors, tokens, *scalars, ROWS=ROWS, STAGES=STAGES, **_shape(width))
     totals = table.new_empty(samples, sums, width)
     grid = samples, triton.cdiv(sums * width, _SUM_COLUMNS)
     _sum_slots[grid](partials, starts, totals, sums * width, ROWS, _SUM_SLOTS, _SUM_COLUMNS)
     return grad_saved, totals
 
 
-# The tags make a compiler hand the ops contiguous tensors, as eager callers do.
-_CONTIGUOUS: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.needs_contiguous_strides,)}
-
-
-@torch.library.custom_op("dfm::modulate", **_CONTIGUOUS)
-def modulate(x: Tensor, shift: Tensor, gain: Tensor, owners: Tensor, eps: float) -> Tensor:
+@operator(fake=lambda x, *_: torch.empty_like(x))
+def modulate_forward(x: Tensor, shift: Tensor, gain: Tensor, owners: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
     _modulate_forward[len(x),](x, shift, gain, owners, out, eps, **_shape(x.shape[1]))
     return out
 
 
-@torch.library.custom_op("dfm::modulate_backward", **_CONTIGUOUS)
-def _modulate_grads(grad: Tensor, x: Tensor, gain: Tensor, owners: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+@operator(fake=lambda _, x, gain, *__: (torch.empty_like(x), torch.stack([gain, gain], 1)))
+def modulate_backward(grad: Tensor, x: Tensor, gain: Tensor, owners: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return _run_backward(_modulate_backward, grad, x, gain, owners, 2, eps)
 
 
-@torch.library.custom_op("dfm::gated_add", **_CONTIGUOUS)
-def gated_add(x: Tensor, y: Tensor, gate: Tensor, owners: Tensor) -> Tensor:
+@operator(fake=lambda x, *_: torch.empty_like(x))
+def gated_add_forward(x: Tensor, y: Tensor, gate: Tensor, owners: Tensor) -> Tensor:
     out = torch.empty_like(x)
     _gated_add_forward[len(x),](x, y, gate, owners, out, **_shape(x.shape[1]))
     return out
 
 
-@torch.library.custom_op("dfm::gated_add_backward", **_CONTIGUOUS)
-def _gated_add_grads(grad: Tensor, y: Tensor, gate: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
+@operator(fake=lambda _, y, gate, *__: (torch.empty_like(y), torch.stack([gate], 1)))
+def gated_add_backward(grad: Tensor, y: Tensor, gate: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
     return _run_backward(_gated_add_backward, grad, y, gate, owners, 1)
 
 
-def _save_modulate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, gain, owners, ctx.eps = inputs
-    ctx.save_for_backward(x, gain, owners)
+class _Modulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shift: Tensor, gain: Tensor, owners: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, gain, owners)
+        ctx.eps = eps
+        return modulate_forward(x, shift, gain, owners, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_tables = modulate_backward(grad, *ctx.saved_tensors, ctx.eps)
+        return grad_x, *grad_tables.unbind(1), None, None
 
 
-def _differentiate_modulate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_tables = _modulate_grads(grad, *ctx.saved_tensors, ctx.eps)
-    return grad_x, *grad_tables.unbind(1), None, None
+class _GatedAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, gate: Tensor, owners: Tensor) -> Tensor:
+        ctx.save_for_backward(y, gate, owners)
+        return gated_add_forward(x, y, gate, owners)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_y, grad_gate = gated_add_backward(grad, *ctx.saved_tensors)
+        return grad, grad_y, grad_gate[:, 0], None
 
 
-def _save_gated_add(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:])
-
-
-def _differentiate_gated_add(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_y, grad_gate = _gated_add_grads(grad, *ctx.saved_tensors)
-    return grad, grad_y, grad_gate[:, 0], None
-
-
-modulate.register_autograd(_differentiate_modulate, setup_context=_save_modulate)
-modulate.register_fake(lambda x, *_: torch.empty_like(x))
-_modulate_grads.register_fake(lambda _, x, gain, *__: (torch.empty_like(x), torch.stack([gain, gain], 1)))
-gated_add.register_autograd(_differentiate_gated_add, setup_context=_save_gated_add)
-gated_add.register_fake(lambda x, *_: torch.empty_like(x))
-_gated_add_grads.register_fake(lambda _, y, gate, *__: (torch.empty_like(y), torch.stack([gate], 1)))
+modulate, gated_add = _Modulate.apply, _GatedAdd.apply

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-TILINGS = {"forward": Tiling(128, 64, 8, 3), "queries": Tiling(128, 64, 8, 3), "keys": Tiling(64, 64, 4, 2)}
+TILINGS = {"forward": Tiling(64, 32, 4, 3), "queries": Tiling(64, 64, 4, 2), "keys": Tiling(64, 64, 4, 2)}
 _FP32_TILING = Tiling(32, 32, 4, 1)
 
 

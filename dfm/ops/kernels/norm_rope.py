@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS = 32
+from dfm.ops.kernels.registry import operator
+
+ROWS, STAGES, PER_WARP = 32, 1, 512
 
 
 @triton.jit
@@ -47,7 +49,7 @@ def _rotate(x, rotation, token, DIRECTION: tl.constexpr, D: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def _forward(
+def _norm_rope_forward(
     x, gain, rotation, variance, out, eps,
     H: tl.constexpr, D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PER_HEAD: tl.constexpr,
 ):  # fmt: skip
@@ -62,16 +64,16 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
+def _norm_rope_backward(
     grad, x, gain, rotation, variance, grad_x, partial_grad_gain, grad_variance, tokens, eps,
     H: tl.constexpr, D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PER_HEAD: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     offsets, inside = _tile(H, D, BLOCK_H, BLOCK_D)
     gains = tl.load(gain + offsets, inside, other=0.0).to(tl.float32)
     grad_gain = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    for step in range(tl.minimum(ROWS, tokens - program * ROWS)):
+    for step in tl.range(tl.minimum(ROWS, tokens - program * ROWS), num_stages=STAGES):
         token = program.to(tl.int64) * ROWS + step
         upstream = tl.load(grad + token * H * D + offsets, inside, other=0.0).to(tl.float32)
         values = tl.load(x + token * H * D + offsets, inside, other=0.0).to(tl.float32)
@@ -92,45 +94,48 @@ def _backward(
 def _shape(x: Tensor, per_head: bool) -> dict[str, int]:
     _, heads, head_size = x.shape
     rows, columns = triton.next_power_of_2(heads), triton.next_power_of_2(head_size)
-    warps = min(16, max(1, rows * columns // 512))
+    warps = min(16, max(1, rows * columns // PER_WARP))
     return {"H": heads, "D": head_size, "BLOCK_H": rows, "BLOCK_D": columns, "PER_HEAD": per_head, "num_warps": warps}
 
 
-@torch.library.custom_op("dfm::norm_rope", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,))
-def norm_rope(
+@operator(fake=lambda x, *_: torch.empty_like(x))
+def norm_rope_forward(
     x: Tensor, gain: Tensor, rotation: Tensor | None, variance: Tensor | None, per_head: bool, eps: float
 ) -> Tensor:
     out = torch.empty_like(x)
-    _forward[len(x),](x, gain, rotation, variance, out, eps, **_shape(x, per_head))
+    _norm_rope_forward[len(x),](x, gain, rotation, variance, out, eps, **_shape(x, per_head))
     return out
 
 
-@torch.library.custom_op("dfm::norm_rope_backward", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,))
-def _grads(
+@operator(fake=lambda _, x, gain, *__: (torch.empty_like(x), torch.empty_like(gain), _per_token(x)))
+def norm_rope_backward(
     grad: Tensor, x: Tensor, gain: Tensor, rotation: Tensor | None, variance: Tensor | None, per_head: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     programs = triton.cdiv(len(x), ROWS)
-    grad_x, grad_variance = torch.empty_like(x), x.new_empty(len(x), 1, 1, dtype=torch.float32)
+    grad_x, grad_variance = torch.empty_like(x), _per_token(x)
     partials = grad_variance.new_empty(programs, *gain.shape)
     tensors = grad.contiguous(), x, gain, rotation, variance, grad_x, partials, grad_variance
-    _backward[programs,](*tensors, len(x), eps, ROWS=ROWS, **_shape(x, per_head))
+    _norm_rope_backward[programs,](*tensors, len(x), eps, ROWS=ROWS, STAGES=STAGES, **_shape(x, per_head))
     return grad_x, partials.sum(0).to(gain.dtype), grad_variance
 
 
-@_grads.register_fake
-def _fake_grads(grad: Tensor, x: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(x), torch.empty_like(gain), x.new_empty(x.shape[0], 1, 1, dtype=torch.float32)
+def _per_token(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], 1, 1, dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.options, ctx.has_variance = inputs[4:], inputs[3] is not None
+class _NormRope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, rotation: Tensor | None, variance: Tensor | None, per_head: bool, eps: float
+    ) -> Tensor:
+        ctx.save_for_backward(x, gain, rotation, variance)
+        ctx.options, ctx.has_variance = (per_head, eps), variance is not None
+        return norm_rope_forward(x, gain, rotation, variance, per_head, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_gain, grad_variance = norm_rope_backward(grad, *ctx.saved_tensors, *ctx.options)
+        return grad_x, grad_gain, None, grad_variance if ctx.has_variance else None, None, None
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_gain, grad_variance = _grads(grad, *ctx.saved_tensors, *ctx.options)
-    return grad_x, grad_gain, None, grad_variance if ctx.has_variance else None, None, None
-
-
-norm_rope.register_autograd(_differentiate, setup_context=_save)
-norm_rope.register_fake(lambda x, *_: torch.empty_like(x))
+norm_rope = _NormRope.apply
