@@ -48,7 +48,7 @@ def _run(config: Config) -> tuple[Path | None, bool]:
         if ranks.rank() == 0:
             run = f"{config.model.expert} expert" if config.model.expert else "run"
             print(f"The {run} has already reached step {job.first_step - 1}; raise train.train_iters to go on.")
-        return job.resume and job.resume.path.parent.parent, False
+        return (job.resume.path.parent.parent if job.resume else None), False
     engine = import_module(f"dfm.{config.engine}.engine")
     with job:
         engine.run(job)

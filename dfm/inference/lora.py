@@ -50,7 +50,9 @@ def find_loras(source: str | Path, components: Collection[str]) -> dict[str, str
     own = {component: folder / name for name, component in EXPERTS.items() if (folder / name).is_dir()}
     if own and len(components) == 1:
         raise UserError(f"{source} is a LoRA for two experts, and the model has one; use the model it was trained on")
-    return {component: find_lora(path) for component, path in (own or {next(iter(components)): source}).items()}
+    return {component: find_lora(path) for component, path in own.items()} or {
+        next(iter(components)): find_lora(source)
+    }
 
 
 def find_lora(source: str | Path) -> str:

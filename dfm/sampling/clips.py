@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,13 +49,18 @@ def release_memory() -> None:
 
 
 def open_image(path: Path) -> "Image":
-    from PIL import Image, ImageOps
+    """At its own size, and otherwise as `dfm prepare` sees it: upright, and in sRGB."""
+    from PIL.Image import fromarray
 
+    from dfm.data.media.framing import MAX_PIXELS, Framing, Unusable
+    from dfm.data.media.images import image_frames
+
+    whole = Framing(size=None, max_area=MAX_PIXELS, multiple=1, frames=1, time_stride=1, fps=1)
     try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read the image {path} ({error}); give a PNG, JPEG or WebP file") from None
+        with closing(image_frames(path, whole)) as frames:  # type: ignore[type-var]
+            return fromarray(next(frames).render())
+    except (OSError, Unusable) as error:
+        raise UserError(f"cannot use the image {path} ({error}); give a whole PNG, JPEG or WebP file") from None
 
 
 def _encode(prompts: Sequence[Prompt], sizes: Sequence[Size], spec: EncoderSpec, text_on_cpu: bool) -> list[Clip]:

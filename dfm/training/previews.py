@@ -23,6 +23,7 @@ from dfm.sampling.clips import encode_prompts
 from dfm.sampling.denoise import Denoiser
 from dfm.sampling.prompts import Prompt, Size
 from dfm.training.origin import encoders_of, scheduler_of
+from dfm.training.run_folder import RunFolder
 from dfm.training.setup import Setup
 
 SAMPLES, PROMPTS = "samples", "prompts.json"
@@ -40,6 +41,8 @@ class Previews:
         if not setup.config.checkpoint.save:
             raise UserError("samples.prompts needs a run folder to write in; set checkpoint.save")
         self.folder, self.encoders = setup.config.checkpoint.save / SAMPLES, encoders_of(record)
+        if self.folder.exists() and not RunFolder(self.folder.parent).exists:
+            raise UserError(f"{self.folder} holds files that dfm did not write; name a new checkpoint.save")
         self.pack_tokens = setup.loader.pack_tokens
         asked = self.settings.model_dump(include=set(Size._fields), exclude_none=True)
         size = Size.of_grid(record.longest, self.encoders)._replace(**asked).check(self.encoders, "samples.{}")
