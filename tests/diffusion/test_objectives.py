@@ -31,7 +31,7 @@ PAIRS = {
 SHORT_RUN = {
     "engine": "automodel",
     "precision": "fp32",
-    "optimizer.lr": 5e-3,
+    "optimizer.lr": 2e-3,
     "train.train_iters": 6,
     "train.eval_interval": 6,
     "train.eval_iters": 0,
