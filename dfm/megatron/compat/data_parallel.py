@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallelV1
-from torch import nn
 
 from dfm.models.packed import PackedBlock, PackedModel
 
