@@ -1,7 +1,10 @@
 """`dfm demo` as a function."""
 
+import gc
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +56,16 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARK).touch()
 
-    _draw_clips(out / "clips")
+    with _quick_collections():
+        _draw_clips(out / "clips")
     prepare(out / "clips", out / "data", model=BUILTIN, fps=FPS, val_share=0)
     config = load_config(overrides=[f"train.train_iters={steps}"], defaults=TRAINING)
     train(updated(updated(config, "dataset", path=str(out / "data")), "checkpoint", save=out / "run"))
     asked = SCENES * clips_per_prompt
-    files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
+    with _quick_collections():
+        files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
+        clips = [iio.imread(file.read_bytes(), plugin="pyav", extension=".mp4") for file in files]
 
-    clips = [iio.imread(file.read_bytes(), plugin="pyav", extension=".mp4") for file in files]
     shown = [read_scene(clip) for clip in clips]
     save_grid(out / "grid.png", clips[: len(SCENES)])
     save_montage(out / "all.gif", clips)
@@ -72,6 +77,16 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     ]
     (out / "result.json").write_text(json.dumps(result._asdict() | {"videos": videos}, indent=2))
     return result
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """imageio collects garbage twice for each video. Over all that torch has imported, that would add minutes."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _draw_clips(folder: Path) -> None:
