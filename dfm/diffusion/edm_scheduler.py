@@ -16,6 +16,8 @@ from dfm.diffusion.edm import EDM, cos_sin
 
 
 class EDMScheduler(SchedulerMixin, ConfigMixin):
+    first_noise: Tensor  # the slope at the start of the step in progress
+
     @register_to_config
     def __init__(
         self,

@@ -69,8 +69,8 @@ def edm_solution():
     ids=["edm", "flow"],
 )
 def test_the_error_falls_with_the_solvers_power_of_the_step_size(objective, network, solution, solver, order):
-    # The last step, to level 0, does not shrink with the others, so it is made too short to matter.
-    scheduler = DEFAULT_SCHEDULERS[objective] | {"sigma_min": 1e-5, "flow_shift": 1.0}
+    # EDM's last step, to level 0, does not shrink with the others, so it is made too short to matter.
+    scheduler = DEFAULT_SCHEDULERS[objective] | ({"sigma_min": 1e-5} if objective == "edm" else {"flow_shift": 1.0})
     samplers = (build_sampler(scheduler, steps, solver=solver) for steps in (32, 64, 128))
     errors = [(sample(network, NOISE) - solution).norm() for sample in samplers]
     assert [math.log2(coarse / fine) for coarse, fine in pairwise(errors)] == pytest.approx([order] * 2, abs=0.2)

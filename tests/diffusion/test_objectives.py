@@ -19,7 +19,9 @@ from dfm.training.job import Job
 from dfm.training.setup import set_up
 from tests.engines.support import SMALL
 from tests.support.clips import write_captioned
+from tests.support.generation import difference, our_frames
 from tests.support.pipelines import save_tiny_pipeline
+from tests.support.ranks import run_ranks
 from tests.support.runs import config_of, train_run
 
 PROMPT, STEPS, GUIDANCE = "a red square", 10, 2.0
@@ -86,6 +88,16 @@ def test_previews_generation_and_the_export_give_the_same_picture(trained, tmp_p
     expected = plain_picture(run.record(), exported).astype(int)
     assert len(set(expected.flat)) > 20  # so it is neither flat nor clipped
     assert [abs(iio.imread(file) - expected).max() <= 1 for file in files] == [True] * 3
+
+
+def split_frames(model):
+    return our_frames(model, PROMPT, steps=STEPS, tensor_parallel=2)
+
+
+@pytest.mark.slow
+def test_two_ranks_generate_what_one_does(trained):
+    (clip,), _ = run_ranks(2, split_frames, trained[1])
+    assert difference(clip, our_frames(trained[1], PROMPT, steps=STEPS)[0]) <= 1
 
 
 def test_the_sampler_option_changes_the_picture(trained, tmp_path):
