@@ -22,8 +22,15 @@ from benchmarks.workloads import TEXT_TOKENS, WORKLOADS, Workload
 from dfm import ranks
 
 ENGINES = ("megatron", "automodel")
-CONTENDERS = (*ENGINES, "stock", "compiled", "recipe")
+SPARSE = ["model.attention_density=0.125"]
+CONTENDERS = (*ENGINES, "sparse", "stock", "compiled", "recipe")
 WARM_UP = 2
+_IMPORTS = {
+    "megatron": ("dfm.megatron.engine", "torch.utils.tensorboard"),
+    "automodel": ("dfm.automodel.engine", "torch.utils.tensorboard"),
+    "sparse": ("dfm.automodel.engine", "torch.utils.tensorboard"),
+    "recipe": ("nemo_automodel.recipes.diffusion.train",),
+}
 
 
 def dfm_step_times(workload: Workload, steps: int, engine: str, overrides: Sequence[str] = ()) -> list[float]:
@@ -36,7 +43,7 @@ def dfm_step_times(workload: Workload, steps: int, engine: str, overrides: Seque
         settings = {
             "engine": engine,
             "model.preset": workload.preset,
-            "model.num_layers": workload.layers,
+            **{f"model.{key}": value for key, value in workload.sizes.items()},
             "dataset.mock": True,
             "dataset.mock_shapes": workload.shapes,
             "dataset.mock_text_tokens": TEXT_TOKENS,
@@ -56,6 +63,8 @@ def dfm_step_times(workload: Workload, steps: int, engine: str, overrides: Seque
 def _step_times(contender: str, workload: Workload, steps: int, overrides: Sequence[str]) -> list[float]:
     if contender in ENGINES:
         return dfm_step_times(workload, steps, contender, overrides)
+    if contender == "sparse":
+        return dfm_step_times(workload, steps, "automodel", [*SPARSE, *overrides])
     if contender != "recipe":
         return import_module("benchmarks.stock").step_times(workload, steps, compiled=contender == "compiled")
     ((shape, count),) = Counter(workload.shapes).items()
@@ -66,13 +75,15 @@ def _step_times(contender: str, workload: Workload, steps: int, overrides: Seque
 def _work(contender: str, name: str, steps: int, overrides: Sequence[str]) -> None:
     """A measuring process: it imports, waits for its turn, and prints its result last."""
     import_module("diffusers.models.transformers.transformer_wan")
-    if contender in ENGINES:
-        import_module(f"dfm.{contender}.engine")
+    for module in _IMPORTS.get(contender, ()):
+        import_module(module)
     sys.stdin.read()
     workload = WORKLOADS[ranks.device().type][name]
     times = _step_times(contender, workload, WARM_UP + steps, overrides)
     seconds = statistics.median(times[WARM_UP:])
-    result = {"step_s": seconds, "model_tflops": workload.flops / seconds / 1e12, "steps_s": times}
+    result: dict[str, Any] = {"step_s": seconds, "steps_s": times}
+    if contender != "sparse":  # it skips most of the model's FLOPs
+        result["model_tflops"] = workload.flops / seconds / 1e12
     if torch.cuda.is_available():
         result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     print(f"\n{json.dumps(result)}")
@@ -134,17 +145,18 @@ def table(results: Sequence[dict[str, Any]], peak_tflops: float) -> str:
         if "error" in row:
             lines.append(f"{label}failed: {row['error'].strip().rpartition(chr(10))[2][:200]}")
             continue
-        rate, baseline = row["model_tflops"], stock.get(row["workload"])
+        rate, baseline = row.get("model_tflops"), stock.get(row["workload"])
+        rates = f"{rate:9.3g}{rate / peak_tflops:11.0%}" if rate else ""
         ratio = f"{baseline / row['step_s']:.2f}" if baseline else ""
         peak = f"{row['peak_gib']:.1f}" if "peak_gib" in row else ""
-        lines.append(f"{label}{row['step_s']:8.3f}{rate:9.3g}{rate / peak_tflops:11.0%}{ratio:>9}{peak:>10}")
+        lines.append(f"{label}{row['step_s']:8.3f}{rates:20}{ratio:>9}{peak:>10}")
     return "\n".join([*lines, f"matmul rate: {peak_tflops:.3g} TFLOP/s"])
 
 
 def main() -> None:
     workloads = list(WORKLOADS[ranks.device().type])
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads[:3])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[*ENGINES, "stock"])
     parser.add_argument("--steps", type=int, default=7, help="timed steps, of which the median counts")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for dfm's runs")

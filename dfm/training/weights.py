@@ -1,6 +1,7 @@
 """Every source of weights. Each reads any region of any parameter, so no rank needs a whole copy of the model."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -35,13 +36,18 @@ class SeededWeights:
         if not deviation:
             return values
         reach = deviation * math.sqrt(3)
-        for corner in product(*(range(part.start - part.start % _TILE, part.stop, _TILE) for part in region)):
+
+        def draw(corner: tuple[int, ...]) -> None:
             tile = values.new_empty([min(_TILE, extent - start) for start, extent in zip(corner, shape, strict=True)])
             tile.uniform_(mean - reach, mean + reach, generator=generator(self.seed, "weights", name, *corner))
             axes = list(zip(corner, region, strict=True))
             in_values = tuple(slice(max(start - part.start, 0), start + _TILE - part.start) for start, part in axes)
             in_tile = tuple(slice(max(part.start - start, 0), part.stop - start) for start, part in axes)
-            values[in_values] = tile[in_tile]
+            values.numpy()[in_values] = tile.numpy()[in_tile]  # torch's copy would start a team of threads in each
+
+        corners = product(*(range(part.start - part.start % _TILE, part.stop, _TILE) for part in region))
+        with ThreadPoolExecutor() as pool:  # a generator is serial, and 14B parameters would take it minutes
+            list(pool.map(draw, corners))
         return values
 
 
