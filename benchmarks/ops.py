@@ -40,7 +40,10 @@ def pointwise_times(heads: int, ffn: int) -> Iterator[tuple[str, dict[str, float
         "gelu": (_randn(TOKENS, ffn),),
     }
     for name, arguments in cases.items():
-        forms = {"ours": getattr(kernel_ops(), name), "compiled": torch.compile(getattr(pointwise, name), dynamic=False)}
+        forms = {
+            "ours": getattr(kernel_ops(), name),
+            "compiled": torch.compile(getattr(pointwise, name), dynamic=False),
+        }
         grad = torch.randn_like(arguments[0])
         times = {form: _milliseconds(partial(_differentiated, op, arguments, grad)) for form, op in forms.items()}
         yield f"{name} at width {width}", times

@@ -7,7 +7,7 @@ from dfm.config import bridge_keys
 from dfm.config.schema import Config, Section
 from dfm.errors import UserError
 
-_ENGINE_KEYS = {
+_ENGINE_KEYS: dict[str, tuple[str, ...]] = {
     "megatron": ("model.pipeline_model_parallel_size", "ddp."),
     "automodel": ("fsdp.", "checkpoint.save_consolidated"),
 }

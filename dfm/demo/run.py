@@ -1,10 +1,7 @@
 """`dfm demo` as a function."""
 
-import gc
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +13,7 @@ from dfm.config.load import load_config
 from dfm.data.prepare.run import prepare
 from dfm.demo.pictures import save_grid, save_montage
 from dfm.demo.squares import FPS, SCENES, read_scene
-from dfm.encoders.video_file import write_video
+from dfm.encoders.video_file import quick_collections, write_video
 from dfm.errors import UserError
 from dfm.inference.generate import generate
 from dfm.train import train
@@ -56,14 +53,13 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARK).touch()
 
-    with _quick_collections():
-        _draw_clips(out / "clips")
+    _draw_clips(out / "clips")
     prepare(out / "clips", out / "data", model=BUILTIN, fps=FPS, val_share=0)
     config = load_config(overrides=[f"train.train_iters={steps}"], defaults=TRAINING)
     train(updated(updated(config, "dataset", path=str(out / "data")), "checkpoint", save=out / "run"))
     asked = SCENES * clips_per_prompt
-    with _quick_collections():
-        files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
+    files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
+    with quick_collections():
         clips = [iio.imread(file.read_bytes(), plugin="pyav", extension=".mp4") for file in files]
 
     shown = [read_scene(clip) for clip in clips]
@@ -77,16 +73,6 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     ]
     (out / "result.json").write_text(json.dumps(result._asdict() | {"videos": videos}, indent=2))
     return result
-
-
-@contextmanager
-def _quick_collections() -> Iterator[None]:
-    """imageio collects garbage twice for each video. Over all that torch has imported, that would add minutes."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _draw_clips(folder: Path) -> None:

@@ -1,5 +1,8 @@
 """Pixels to a file that people can watch."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,17 @@ def check_video_path(path: Path, frames: int) -> None:
         raise UserError(f"{path} cannot hold {frames} frames; ask for 1 frame, or name an .mp4 or .gif file")
 
 
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """imageio collects garbage twice for each video, which takes long over all that torch has imported."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@quick_collections()
 def write_video(path: Path, pixels: Tensor, fps: float) -> None:
     """Write [3, F, H, W] pixels in [-1, 1] as mp4 or gif, or one frame as png."""
     import imageio.v3 as iio

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import nullcontext
 from itertools import groupby
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class PackedBlock(nn.Module, ABC):
     def forward(self, x: Tensor, context: Tensor, time: Tensor, layout: Layout) -> Tensor:
         if self.recompute and torch.is_grad_enabled():
             contexts = replaying_attention if self.recompute == "selective" else noop_context_fn
-            options = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": contexts}
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": contexts}
             return checkpoint(self.compute, x, context, time, layout, **options)
         with rebuilding() if layout.ops.fused else nullcontext():
             return self.compute(x, context, time, layout)
@@ -113,10 +113,9 @@ class PackedModel(nn.Module, ABC):
 
     def recompute_first(self, full: int, selective: int) -> None:
         """Run this stage's first `full` blocks again in the backward pass, and the next ones but for attention."""
-        modes: list[Recompute] = ["full"] * full + ["selective"] * selective
-        for block, mode in zip(self.blocks.values(), modes, strict=False):
+        for place, block in enumerate(self.blocks.values()):
             assert isinstance(block, PackedBlock)
-            block.recompute = mode
+            block.recompute = "full" if place < full else "selective" if place < full + selective else None
 
     def split_axis(self, name: str) -> int | None:
         return self.plan.split_axis(name)

@@ -35,7 +35,7 @@ def shared_failure() -> Iterator[None]:
     if dist.get_world_size() == 1:
         yield
         return
-    store = dist.distributed_c10d._get_default_store().clone()
+    store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
     key = f"dfm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     finished = threading.Event()
 

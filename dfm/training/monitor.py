@@ -32,7 +32,7 @@ class Monitor(ExitStack):
         self.unreported_s = math.inf
 
     def __enter__(self) -> Self:
-        logger, folder = self.config.logger, self.folder and self.folder.path
+        logger, folder = self.config.logger, self.folder.path if self.folder else None
         if log_dir := logger.tensorboard_dir or (folder and folder / "tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 
@@ -56,8 +56,8 @@ class Monitor(ExitStack):
             wandb.init(
                 project=logger.wandb_project,
                 entity=logger.wandb_entity,
-                name=logger.wandb_exp_name or (folder and folder.name),
-                id=folder and f"{derive_seed(str(folder.resolve())):x}",  # a resume continues the same wandb run
+                name=logger.wandb_exp_name or (folder.name if folder else None),
+                id=f"{derive_seed(str(folder.resolve())):x}" if folder else None,  # a resume continues the same run
                 resume="allow" if folder else None,
                 dir=folder,
                 config=self.config.model_dump(mode="json"),

@@ -19,7 +19,7 @@ def summary(setup: Setup, device: torch.device, fused: bool, recomputation: Reco
         "PP": model.pipeline_model_parallel_size,
     }
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    rows = {
+    rows: dict[str, list[object]] = {
         "model": [
             f"{architecture.family}, {architecture.num_layers} layers of width {architecture.hidden_size}",
             f"{millions:,.1f}M parameters",

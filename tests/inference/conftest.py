@@ -1,17 +1,10 @@
 import functools
 
 import pytest
-from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
 
 from tests.support.generation import FROM_SCRATCH, TRAINING, prepared
 from tests.support.pipelines import tiny_pipeline
 from tests.support.runs import train_run
-
-
-@pytest.fixture(autouse=True)
-def stock_needs_no_ftfy(monkeypatch):
-    """The two stock pipelines clean prompts alike, but only one of them can do without that package."""
-    monkeypatch.setattr(pipeline_wan_i2v, "prompt_clean", pipeline_wan.prompt_clean)
 
 
 @pytest.fixture(scope="session")

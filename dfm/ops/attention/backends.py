@@ -167,7 +167,7 @@ def _activate_newer_flash(device: torch.device) -> bool:
 
 
 def choose(
-    device: torch.device, dtype: torch.dtype, head_size: int, biased: bool, fused: bool, queries: int, keys: int
+    queries: int, keys: int, device: torch.device, dtype: torch.dtype, head_size: int, biased: bool, fused: bool
 ) -> Backend:
     """The kernel for one segment."""
     if queries == 0:

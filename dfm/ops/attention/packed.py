@@ -29,7 +29,7 @@ class _Run(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _runs(segments: Segments, sparse: tuple[Sparse | None, ...], *traits: Any) -> list[_Run]:
     def call_of(segment: tuple[int, int, Sparse | None]) -> tuple[Backend, tuple[int, int] | None]:
-        backend = segment[2] or choose(*traits, *segment[:2])
+        backend = segment[2] or choose(*segment[:2], *traits)
         return backend, None if backend.ragged else segment[:2]
 
     runs, first_query, first_key = [], 0, 0

@@ -19,6 +19,8 @@ from dfm.ops.attention.backends import CPU_FLASH, PLAIN, Tensors
 from dfm.ops.attention.segments import TILE, Segments
 from dfm.pack import Grid, to_device
 
+type _Dense = tuple[Tensor, Tensor, Tensor, Tensor, Segments]  # q, k, v, the bias and the segments
+
 
 @functools.lru_cache(maxsize=256)
 def tile_order(grid: Grid, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -98,14 +100,14 @@ class Sparse:
         tokens = rearrange(tiles.view(-1, TILE, tiles.shape[-1]), "(b h n) t d -> b (n t) h d", b=samples, h=heads)
         return tokens[:, : math.prod(self.grid)].flatten(0, 1)
 
-    def _gathered(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> tuple[Tensor, tuple]:
+    def _gathered(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> tuple[Tensor, _Dense]:
         """Which row of `_tiles` each chosen tile is, and the arguments of the dense attention."""
         tiles, count = chosen.shape[2], chosen[..., 0].numel()
         rows = (chosen + torch.arange(0, count, tiles, device=q.device).view(*chosen.shape[:2], 1, 1)).flatten()
         past_end = chosen[..., None] * TILE + torch.arange(TILE, device=q.device) >= math.prod(self.grid)
         bias = torch.where(past_end, -math.inf, 0.0).flatten()
-        tensors = self._tiles(q), self._tiles(k).index_select(0, rows), self._tiles(v).index_select(0, rows)
-        return rows, (*map(_one_head, tensors), bias, Segments((TILE,) * count, (self.kept * TILE,) * count))
+        q, (k, v) = _one_head(self._tiles(q)), (_one_head(self._tiles(x).index_select(0, rows)) for x in (k, v))
+        return rows, (q, k, v, bias, Segments((TILE,) * count, (self.kept * TILE,) * count))
 
     def _gathering_forward(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensors:
         out, *state = (CPU_FLASH if q.is_cpu else PLAIN).forward(*self._gathered(q, k, v, chosen)[1])
