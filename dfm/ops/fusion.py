@@ -1,6 +1,7 @@
 """The three ways to run the pointwise ops: as written, compiled, or as Triton kernels."""
 
 import functools
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -27,7 +28,7 @@ class Ops:
     fused: bool = False
 
 
-def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compile_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile once for all packs: the first axis of each tensor may change freely."""
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
@@ -42,16 +43,22 @@ def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def _gelu_by_sigmoid(x: Tensor) -> Tensor:
+    """The same function, as (1 + tanh(u)) / 2 = sigmoid(2u). A CPU's vectorised tanh is far slower than its exp."""
+    y = x.float()
+    return (y * torch.sigmoid(math.sqrt(8 / math.pi) * (y + 0.044715 * y * y * y))).to(x.dtype)
+
+
 @functools.cache
 def compiled_ops() -> Ops:
-    norm_rope = _compile(pointwise.norm_rope)
+    norm_rope = compile_once(pointwise.norm_rope)
     return Ops(
-        modulate=_compile(pointwise.modulate),
-        gated_add=_compile(pointwise.gated_add),
-        mean_square=_compile(pointwise.mean_square),
+        modulate=compile_once(pointwise.modulate),
+        gated_add=compile_once(pointwise.gated_add),
+        mean_square=compile_once(pointwise.mean_square),
         # The gain's gradient is summed outside: Inductor compiles a sum over tokens anew when they pass 4,096.
         norm_rope=lambda x, gain, *rest: norm_rope(x, gain.expand_as(x), *rest),
-        gelu=_compile(pointwise.gelu),
+        gelu=compile_once(_gelu_by_sigmoid),
         fused=True,
     )
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dfm.ops.attention import Segments, attend, backends, packed
+from dfm.ops.attention import Segments, attend, backends, matmul, packed
 from tests.support.oracle import relative_error
 
 
@@ -15,10 +15,11 @@ def masked_attention(q, k, v, segments, bias):
     return F.scaled_dot_product_attention(*(x.double().transpose(0, 1) for x in (q, k, v)), mask).transpose(0, 1)
 
 
-def check(segments, biased, tolerance, size=8, device="cpu", dtype=torch.float32, fused=False):
+def check(segments, biased, tolerance, size=8, device="cpu", dtype=torch.float32, fused=False, spread=1):
     torch.manual_seed(0)
     counts = sum(segments.queries), sum(segments.keys), sum(segments.keys)
     inputs = [torch.randn(count, 3, size, device=device, dtype=dtype, requires_grad=True) for count in counts]
+    inputs[:2] = (spread * x for x in inputs[:2])
     bias = torch.randn(counts[1], device=device) if biased else None
     actual, expected = attend(*inputs, segments, bias, fused), masked_attention(*inputs, segments, bias)
     direction = torch.randn_like(actual)
@@ -34,6 +35,12 @@ pairs = st.lists(st.tuples(st.sampled_from([0, 1, 4, 9]), st.sampled_from([2, 5]
 @given(pairs.filter(lambda pairs: any(queries for queries, _ in pairs)), st.booleans())
 def test_equals_masked_dense_attention(pairs, biased):
     check(Segments(*zip(*pairs, strict=True)), biased, 1e-5)
+
+
+def test_attention_by_matmuls_keeps_large_logits_precise(monkeypatch):
+    monkeypatch.setattr(matmul, "_BLOCK", 1000)  # so that both heads and queries are cut into blocks
+    monkeypatch.setattr(packed, "choose", lambda *_: matmul.CPU_MATMUL)
+    check(Segments((70, 12, 33), (41, 35, 9)), True, 2e-2, size=64, dtype=torch.bfloat16, fused=True, spread=4)
 
 
 def test_the_bias_stays_in_fp32_beside_bf16():

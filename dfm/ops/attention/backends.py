@@ -17,6 +17,8 @@ type Tensors = tuple[Tensor, ...]
 
 CUDNN_MIN_TOKENS = 1024
 """Below this a segment cannot fill a GPU by itself, and one launch for many of them wins."""
+MATMUL_MIN_TOKENS = 100
+"""Below this a CPU spends more on the calls than they save."""
 
 
 class Backend(Protocol):
@@ -166,6 +168,12 @@ def _activate_newer_flash(device: torch.device) -> bool:
     return True
 
 
+@functools.cache
+def _flash_lags_matmul() -> bool:
+    """PyTorch's flash kernel for CPUs is tuned for AMX, and makes poor use of AVX-512's bf16 instructions."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
 def choose(
     queries: int, keys: int, device: torch.device, dtype: torch.dtype, head_size: int, biased: bool, fused: bool
 ) -> Backend:
@@ -173,6 +181,10 @@ def choose(
     if queries == 0:
         return TILED if fused and device.type == "cuda" else PLAIN
     if device.type != "cuda":
+        if fused and dtype == torch.bfloat16 and min(queries, keys) >= MATMUL_MIN_TOKENS and _flash_lags_matmul():
+            from dfm.ops.attention.matmul import CPU_MATMUL
+
+            return CPU_MATMUL
         return CPU_FLASH
     if dtype == torch.bfloat16 and not biased and head_size % 8 == 0 and head_size <= 128:
         if _activate_newer_flash(device):
