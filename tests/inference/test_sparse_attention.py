@@ -9,7 +9,7 @@ from dfm.inference.export import export
 from tests.support.generation import difference, our_frames
 from tests.support.runs import train_run
 
-PROMPT, SIZE = "a red cat", {"height": 256, "width": 384, "frames": 1, "steps": 2}  # three tiles
+PROMPT, SIZE = "a red cat", {"height": 144, "width": 240, "frames": 1, "steps": 2}  # a whole tile and a small one
 
 
 @pytest.fixture(scope="module")
