@@ -1,10 +1,12 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dfm.config.load import load_config
 from dfm.errors import UserError
 from dfm.models.families import PRESETS
 from dfm.training.setup import set_up
@@ -97,3 +99,11 @@ def test_routing_equals_stock_blocks_run_on_the_kept_tokens(takes_first_frame):
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         set_up(config_of(RUN | settings), world_size=1)
+
+
+@pytest.mark.parametrize("engine", ["megatron", "automodel"])
+def test_the_fast_preset_turns_on_all_three_methods(engine):
+    config = load_config(Path(__file__).parents[2] / "examples/fast.yaml", [f"engine={engine}", "dataset.mock=true"])
+    record = set_up(config, world_size=8).record
+    assert Sparsity.at(config, record.architecture, 1) == Sparsity(0.25, 0.5, range(2, 28))
+    assert record.optimizer == "muon"

@@ -1,0 +1,26 @@
+# Pretraining with sparse attention, token routing and Muon, on either engine. docs/fast-training.md has the evidence.
+# The weights need sparse attention. For stock Diffusers, add a closing phase with model.attention_dense_iters.
+model:
+  preset: wan-1.3b
+  attention_density: 0.25
+  routing_share: 0.5
+
+diffusion:
+  mode: pretrain
+
+train:
+  train_iters: 100000
+  global_batch_size: 64
+
+optimizer:
+  optimizer: muon
+  lr: 2.0e-4 # twice the dense recipes' rate, as tuning found for a small model
+
+scheduler:
+  lr_warmup_iters: 1000
+
+ema:
+  decay: 0.9999
+
+checkpoint:
+  save: runs/fast-wan-1.3b
