@@ -25,6 +25,7 @@ _TENSOR_PARTS = {
     ("collections", "OrderedDict"): OrderedDict,
     ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
     ("torch.storage", "_load_from_bytes"): _load_storage,
+    ("megatron.core.safe_globals", "safe_load_from_bytes"): _load_storage,  # written where Megatron was imported
 }
 
 

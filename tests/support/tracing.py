@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from dfm import ranks
 from dfm.config.load import load_config
 from dfm.ops import pointwise
+from dfm.ops.attention import backends
 from dfm.ops.fusion import Ops, kernel_ops
 from dfm.reports.plan import plan
 from dfm.training.job import Job
@@ -62,12 +64,13 @@ class Ledger(TorchDispatchMode):
             self._note(storage)
             return storage
 
-        self.resizes = patch.object(torch.UntypedStorage, "resize_", resize)
-        self.resizes.start()
+        self.patches = ExitStack()
+        self.patches.enter_context(patch.object(torch.UntypedStorage, "resize_", resize))
+        self.patches.enter_context(patch.object(backends, "_flash_lags_matmul", lambda: False))  # a GPU's is flash
         return super().__enter__()
 
     def __exit__(self, *error):
-        self.resizes.stop()
+        self.patches.close()
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
