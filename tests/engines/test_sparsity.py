@@ -9,7 +9,7 @@ from dfm.training.loss import build_objective, noise_batch
 from dfm.training.setup import set_up
 from dfm.training.sparsity import Sparsity
 from dfm.training.weights import initial_weights, trained_weights
-from tests.engines.support import CP, SP, TP
+from tests.engines.support import CP, SP, TP, numbers
 from tests.support.oracle import assert_same_gradients
 from tests.support.runs import MOCK, TINY, config_of, gradients, save_pretrained, train_run
 
@@ -83,3 +83,12 @@ def test_validation_and_checkpoints_follow_the_density_and_route_nothing(tmp_pat
     )
     computed = sum(Sparsity(0.25, 0.3, range(1, 3)).flops(setup.record.architecture, tokens) for tokens in lengths)
     assert third["model_tflops"] * third["step_time_s"] * 1e12 == pytest.approx(computed)
+
+
+@slow
+def test_dit_trains_alike_on_one_rank_and_on_four_with_all_three_methods(tmp_path, from_scratch):
+    dit = {"model.preset": "dit-s", "model.num_layers": 3, "optimizer.optimizer": "muon", "train.train_iters": 5}
+    settings = MOCK | from_scratch | LONG | ROUTED | dit
+    sharded = CP | {"ddp.use_megatron_fsdp": settings["engine"] == "megatron"}
+    one, four = train_run(tmp_path / "one", settings), train_run(tmp_path / "four", settings | sharded, ranks=4)
+    assert numbers(four) == [pytest.approx(line, rel=1e-3) for line in numbers(one)]
