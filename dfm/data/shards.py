@@ -3,7 +3,6 @@
 The shards depend on the samples alone: not on how many ranks encoded them, nor in how many sittings.
 """
 
-import fcntl
 import hashlib
 import io
 import os
@@ -29,10 +28,10 @@ from dfm.data import manifest
 from dfm.data.manifest import SPLITS, Counts, Index, Manifest, Skipped, Split
 from dfm.data.staging import STAGING, EncodedSample, Stage, Stored, committed
 from dfm.errors import UserError
+from dfm.locks import LOCK, only_writer
 from dfm.seeds import derive_seed
 
 SHARD_BYTES = 2**30
-_LOCK = ".lock"
 _SHARD_FILE = re.compile(r"(train|val)-[0-9a-f]{16}\.tar(\.idx|\.partial)?")
 _ENERGON_CONFIG = "__module__: megatron.energon\n__class__: CrudeWebdataset\n"
 
@@ -73,7 +72,7 @@ class DatasetFolder:
             holds_samples = (self.path / manifest.INDEX).exists() or any(committed(self.path))
             return TypeAdapter(Recipe).validate_json(self._claim.read_bytes()) if holds_samples else None
         if self.path.is_file() or (
-            self.path.is_dir() and {item.name for item in self.path.iterdir()} - {STAGING, _LOCK}
+            self.path.is_dir() and {item.name for item in self.path.iterdir()} - {STAGING, LOCK}
         ):
             raise UserError(f"{self.path} exists and is not a dfm dataset; choose a new or empty output folder")
         return None
@@ -85,14 +84,7 @@ class DatasetFolder:
             self._claim.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}; choose another output folder") from None
-        with (self.path / _LOCK).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if isinstance(error, BlockingIOError):  # any other error means that the file system has no locks
-                    raise UserError(
-                        f"another command is writing {self.path}; wait, or share the work with torchrun"
-                    ) from None
+        with only_writer(self.path):
             _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
             yield
 

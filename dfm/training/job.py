@@ -68,6 +68,7 @@ class Job(ExitStack):
         _barrier()  # every rank has read the folder before rank 0 changes it
         if ranks.rank() == 0:
             if self.folder:
+                self.enter_context(self.folder.writing())
                 self.folder.begin(self.record, dump_config(self.config), self.first_step)
             if self.previews:
                 self.previews.begin(self.first_step)

@@ -6,11 +6,13 @@ metrics.jsonl                   one line a step
 validation.jsonl                one line a validation
 checkpoints/iter_N/             an engine's files
 checkpoints/iter_N/dfm.json     `CheckpointRecord`; written last, so a checkpoint without it does not count
+checkpoints/iter_N/keep         if present, the checkpoint is never pruned
 """
 
 import json
 import os
 import shutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,10 +22,12 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Engine, ObjectiveName, OptimizerName
 from dfm.errors import UserError
+from dfm.locks import only_writer
 from dfm.models.families import AnyArchitecture
 
 FORMAT_VERSION = 1
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+_KEEP = "keep"
 _CONFIG, _RECORD, _CHECKPOINTS, _COMPLETE = "config.yaml", "run.json", "checkpoints", "dfm.json"
 
 
@@ -140,9 +144,19 @@ class RunFolder:
         if taken and not self.exists:
             raise UserError(f"checkpoint.save={self.path} has a {taken[0]} that dfm did not write; name a new folder")
 
+    def writing(self) -> AbstractContextManager[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make checkpoint.save={self.path}: {error.strerror}; name another folder") from None
+        return only_writer(self.path)
+
     def begin(self, record: RunRecord, config_text: str, first_step: int) -> None:
         """Start or resume here, and forget what an interrupted run did after its last checkpoint."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        if record.lora and record.origin.run and record.origin.step:
+            base = RunFolder(record.origin.run).checkpoint_path(record.origin.step)
+            if os.access(base, os.W_OK):  # adapters are useless without it, and its own run may go on and prune it
+                (base / _KEEP).touch()
         _replace(self.path / _RECORD, record.model_dump_json(indent=2))
         _replace(self.config_file, config_text)
         for name in (METRICS, VALIDATION):
@@ -158,8 +172,9 @@ class RunFolder:
         _replace(self.checkpoint_path(record.step) / _COMPLETE, record.model_dump_json(indent=2))
         ours = [old.path for old in self.checkpoints() if old.path == self._own_name(old.path)]
         for folder in ours[:-keep] if keep > 0 else []:
-            (folder / _COMPLETE).unlink()
-            shutil.rmtree(folder)
+            if not (folder / _KEEP).exists():
+                (folder / _COMPLETE).unlink()
+                shutil.rmtree(folder)
 
     def _own_name(self, folder: Path) -> Path | None:
         """A copy that someone has named `iter_0000500_best` is theirs to delete."""

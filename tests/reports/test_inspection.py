@@ -47,7 +47,8 @@ def run(tmp_path):
         longest=(1, 2, 2),
         data={},
     )
-    run.begin(record, "train: {train_iters: 10}", first_step=1)
+    with run.writing():
+        run.begin(record, "train: {train_iters: 10}", first_step=1)
     return run
 
 

@@ -1,0 +1,20 @@
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dfm.errors import UserError
+
+LOCK = ".lock"
+
+
+@contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    """Keep other commands from writing in a folder. The system lets go when this process ends, however it does."""
+    with (folder / LOCK).open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):  # any other error means that the file system has no locks
+                raise UserError(f"another command is writing {folder}; wait, or share the work with torchrun") from None
+        yield

@@ -1,0 +1,36 @@
+import pytest
+
+from dfm.errors import UserError
+from dfm.training.run_folder import RunFolder
+from dfm.training.weights import run_weights
+from tests.support.runs import MOCK, save_pretrained, train_run, train_with
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return MOCK | {"model.pretrained": save_pretrained(tmp_path / "model"), "train.train_iters": 1}
+
+
+def test_a_checkpoint_that_a_lora_builds_on_is_not_pruned(tmp_path, settings):
+    base = train_run(tmp_path / "base", settings)
+    lora = train_run(tmp_path / "lora", settings | {"model.pretrained": base.path, "lora.rank": 2})
+    merged = run_weights(lora).read("blocks.0.attn1.to_q.weight")
+    train_run(
+        base.path, settings | {"train.train_iters": 3, "checkpoint.save_interval": 1, "checkpoint.most_recent_k": 1}
+    )
+    assert [checkpoint.step for checkpoint in base.checkpoints()] == [1, 3]
+    assert run_weights(lora).read("blocks.0.attn1.to_q.weight").equal(merged)
+
+
+def test_a_folder_that_is_being_trained_in_is_left_alone(tmp_path, settings):
+    run = RunFolder(tmp_path / "run")
+    with run.writing(), pytest.raises(UserError, match="another command is writing"):
+        train_with(settings | {"engine": "automodel", "checkpoint.save": run.path})
+    assert not run.exists
+
+
+def test_files_that_dfm_did_not_write_are_not_replaced(tmp_path, settings):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="did not write"):
+        train_with(settings | {"checkpoint.save": tmp_path})
+    assert (tmp_path / "config.yaml").read_text() == "mine"
