@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from dfm.errors import UserError
+
 if TYPE_CHECKING:
     import torch
 
@@ -34,6 +36,8 @@ def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     import torch.distributed as dist
 
     if dist.is_initialized():
+        if "cpu:" not in dist.get_backend_config():
+            raise UserError('dfm also needs collectives on the CPU; call init_process_group("cpu:gloo,cuda:nccl")')
         yield
         return
     backend = "gloo"

@@ -1,8 +1,8 @@
 """`dfm train` as a function."""
 
+import secrets
 import time
 from importlib import import_module
-from itertools import count
 from pathlib import Path
 
 from dfm import ranks
@@ -75,7 +75,6 @@ def _new_run_folder() -> Path:
     import torch.distributed as dist
 
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    candidates = (Path("runs", f"{stamp}-{number}" if number else stamp) for number in count())
-    chosen = [next(folder for folder in candidates if not folder.exists())]
-    dist.broadcast_object_list(chosen)  # the ranks' clocks differ
+    chosen = [Path("runs", f"{stamp}-{secrets.token_hex(3)}")]  # the jobs of a sweep start in the same second
+    dist.broadcast_object_list(chosen)
     return chosen[0]

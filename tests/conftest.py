@@ -15,6 +15,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dfm.ops.fusion import can_compile
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -27,3 +29,5 @@ settings.load_profile("dfm")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("compiler") and not can_compile():
+        pytest.skip("needs a C++ compiler and Python's headers")

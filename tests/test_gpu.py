@@ -31,6 +31,7 @@ FEATURES = {
     "EMA and validation": {"ema.decay": 0.9, "train.eval_interval": 2, "model.recompute_granularity": "selective"},
     "LoRA": {"lora.rank": 4, "optimizer.lr": 1e-3, "model.recompute_granularity": "full"},
     "DiT": DIT,
+    "routing": {"model.routing_share": 0.5, "model.routing_outer_layers": 1},
     "sparse attention and Muon": {"model.attention_density": 0.5, "optimizer.optimizer": "muon"},
 }
 ONE_ENGINE = {

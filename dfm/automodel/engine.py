@@ -37,9 +37,9 @@ def run(job: Job) -> None:
             microbatch.loss(model(microbatch.inputs), parallel).backward()
         lr = learning_rate(job.config, step.number)
         todo = job.finish_step(step, optimizer.step(step.number, lr), lr)
-        if todo.evaluate:
-            job.evaluate(step.number, model, parallel, data_rank, data_ranks)
         if todo.save:
             checkpoints.save(job, step.number, optimizer)
+        if todo.evaluate:
+            job.evaluate(step.number, model, parallel, data_rank, data_ranks)
         if todo.stop:
             break

@@ -12,10 +12,10 @@ COMMANDS = ("demo", "prepare", "inspect", "import-dataset", "plan", "train", "re
 
 
 def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
-    """Run a command line, and end with one line if the user's input is at fault."""
+    """Run a command line, and end with one line if the user's input or their disk is at fault."""
     try:
         app(args=arguments)
-    except UserError as error:
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -21,11 +21,13 @@ def command(
     frames: Annotated[int, Option(help="The most frames in a clip.")] = 81,
     fps: Annotated[float | None, Option(help="The frame rate to resample to.", show_default="the model's")] = None,
     cut: Annotated[bool, Option("--cut", help="Cut long videos into several clips; else keep their start.")] = False,
-    val_share: Annotated[float | None, Option(help="The share of files to hold out.", show_default="0.02")] = None,
+    val_share: Annotated[
+        float | None, Option(help="The share of files to hold out.", show_default="as before, or 0.02")
+    ] = None,
 ) -> None:
     """Encode captioned videos and images into a dataset that is ready to train on."""
     from dfm import ranks
-    from dfm.data.manifest import SKIPPED, VAL_SHARE
+    from dfm.data.manifest import SKIPPED
     from dfm.data.prepare import prepare
 
     result = prepare(
@@ -40,7 +42,7 @@ def command(
         frames=frames,
         fps=fps,
         cut=cut,
-        val_share=VAL_SHARE if val_share is None else val_share,
+        val_share=val_share,
         progress=True,
     )
     if ranks.rank() > 0:

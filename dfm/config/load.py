@@ -39,6 +39,8 @@ def load_config(
             raise UserError(f"{name}={values[name]!r} is not valid: {name} holds keys, which docs/config.md lists")
     nvidia.absorb_repeats(values)
     _refuse_unknown_keys(values)
+    if _is_full_fine_tune(values):  # a rate that suits new weights or adapters would wreck trained ones
+        values.setdefault("optimizer", {}).setdefault("lr", 5e-6)
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -48,6 +50,11 @@ def load_config(
         raise UserError(f"{key}={problem['input']!r} is not valid: {problem['msg'].lower()}{hint}") from None
     check(config)
     return config
+
+
+def _is_full_fine_tune(values: dict[str, Any]) -> bool:
+    model, lora, diffusion = (values.get(name, {}) for name in ("model", "lora", "diffusion"))
+    return bool(model.get("pretrained")) and not lora.get("rank") and diffusion.get("mode") != "pretrain"
 
 
 def dump_config(config: Config) -> str:

@@ -3,11 +3,21 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Density = Annotated[float, Field(gt=0, le=1)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]  # no shell expands `key=~/runs`
 Engine = Literal["megatron", "automodel"]
 TrainingMode = Literal["pretrain", "finetune"]
 ObjectiveName = Literal["flow", "edm"]
@@ -108,7 +118,7 @@ class OptimizerConfig(BridgeSection):
     optimizer: OptimizerName = "adam"
     """`adam` is AdamW. `muon` is Muon for the blocks' matrices, at AdamW's scale, and AdamW for all else."""
     lr: PositiveFloat = 1e-4
-    """The peak learning rate."""
+    """The peak learning rate. To fine-tune all of `model.pretrained`, the default is 5e-6 instead."""
     min_lr: NonNegativeFloat = 0.0
     """Where a decaying schedule ends."""
     weight_decay: NonNegativeFloat = 0.01
@@ -152,9 +162,9 @@ class DistConfig(BridgeSection):
 
 
 class CheckpointConfig(BridgeSection):
-    save: Path | None = None
+    save: Folder | None = None
     """The run folder; the same command again resumes it. By default a new one under `runs/`; `null` saves nothing."""
-    load: Path | None = None
+    load: Folder | None = None
     """A run folder to continue from, while `save` has no checkpoint of its own."""
     save_interval: PositiveInt | None = 500
     """Steps between checkpoints. The last step is always saved."""
@@ -217,7 +227,7 @@ class SamplesConfig(Section):
 class LoggerConfig(BridgeSection):
     log_interval: PositiveInt = 1
     """Steps between the points sent to TensorBoard and wandb. `metrics.jsonl` has every step."""
-    tensorboard_dir: Path | None = None
+    tensorboard_dir: Folder | None = None
     """By default, `tensorboard/` in the run folder."""
     wandb_project: str | None = None
     """Log to this wandb project."""

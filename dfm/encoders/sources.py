@@ -10,7 +10,9 @@ from dfm.config.encoders import BUILTIN
 from dfm.errors import UserError
 
 MODEL_INDEX = "model_index.json"
-_SMALL_FILES = ("*.json", "spiece.model")
+NOTES = "dfm.json"
+"""What an export says beyond Diffusers' own files."""
+_SMALL_FILES = ("*.json", "*spiece.model")
 # In the loaders' order of preference. Variants, such as model.fp16.safetensors, do not match.
 _WEIGHTS = (
     (

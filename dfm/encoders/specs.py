@@ -5,7 +5,7 @@ from pathlib import Path
 from dfm.config.encoders import BUILTIN, EncoderSpec
 from dfm.encoders import builtin
 from dfm.encoders.fingerprint import fingerprint
-from dfm.encoders.sources import MODEL_INDEX, canonical, fetch, read_json
+from dfm.encoders.sources import MODEL_INDEX, NOTES, canonical, fetch, read_json
 from dfm.encoders.text import MAX_TOKENS, find_text_encoder
 from dfm.encoders.vae import LatentSpace, find_vae
 from dfm.errors import UserError
@@ -60,6 +60,8 @@ def describe(model: str | Path, fingerprints: bool = True) -> EncoderSpec:
             "use one such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or name the VAE and the text encoder one by one"
         )
     spec = describe_pair(model, model, fingerprints)
+    if (root / NOTES).is_file() and (fps := read_json(root / NOTES).get("fps")):
+        spec = spec.model_copy(update={"fps": fps})
     configs = sorted(root.glob("transformer*/config.json"))
     transformer = read_json(configs[0]) if configs else {}
     if transformer.get("_class_name") != "WanTransformer3DModel":
@@ -88,7 +90,7 @@ def mismatch(data: EncoderSpec, model: EncoderSpec) -> str | None:
 def require_unchanged(spec: EncoderSpec) -> tuple[str, str]:
     """The VAE and text encoder that a dataset or run recorded, if they are still what they were."""
     if spec.vae is None or spec.text_encoder is None:
-        raise UserError("this was made from mock data, which has no encoders; train on a prepared dataset")
+        raise UserError("the encoders are unknown, as for mock data or an import without --model; train on other data")
     now = describe_pair(spec.vae, spec.text_encoder)
     if reason := mismatch(spec.model_copy(update={"condition_channels": 0, "image_width": None}), now):
         raise UserError(f"the encoders have changed since the data was prepared: {reason}; put the old ones back")

@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 
 from dfm import encoders
 from dfm.diffusion.samplers import build_scheduler
-from dfm.encoders.sources import MODEL_INDEX
+from dfm.encoders.sources import MODEL_INDEX, NOTES
 from dfm.errors import UserError
 from dfm.inference import wan
 from dfm.inference.lora import save_lora
-from dfm.inference.source import NOTES, Model, Notes, open_model
+from dfm.inference.source import Model, Notes, open_model
 from dfm.models.architecture import Architecture
 from dfm.models.build import Weights
 from dfm.training.experts import expert_name, runs_in

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from dfm import encoders
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Density
-from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json
+from dfm.encoders.sources import MODEL_INDEX, NOTES, Component, canonical, fetch, read_json
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
 from dfm.models.build import Weights
@@ -22,7 +22,6 @@ from dfm.training.run_folder import Origin, RunFolder
 from dfm.training.weights import FileWeights, run_weights
 
 DEFAULT_SIZE = Size(frames=81, height=480, width=832)
-NOTES = "dfm.json"
 
 
 class Notes(BaseModel):
@@ -73,7 +72,7 @@ def _from_pipeline(source: str) -> Model:
             raise UserError(
                 f"{file} is damaged; delete it, and give sizes with --height, --width and --frames"
             ) from None
-        spec, size, sparse = spec.model_copy(update={"fps": notes.fps}), notes.size, notes.sparse_attention
+        size, sparse = notes.size, notes.sparse_attention
     if not origin.objective:
         raise UserError(f"{source} has no scheduler/scheduler_config.json; download or export it again")
     scheduler = scheduler_of(origin, origin.objective)

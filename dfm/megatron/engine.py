@@ -81,13 +81,13 @@ class Training(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         job, number = self.job, self.step.number
         todo = job.finish_step(self.step, context.grad_norm, self.lr)
-        if todo.evaluate:
-            self.optimizer.gather_weights()
-            job.evaluate(number, partial(self.stage.predict, self.wrapped), self.stage.model.parallel, *self.data_rank)
         if todo.save:
             assert job.folder
             checkpoint.save(self.optimizer, job.folder.checkpoint_path(number))
             ema = None if self.optimizer.ema is None else checkpoint.EMA
             job.commit_checkpoint(number, weights=checkpoint.WEIGHTS, ema=ema)
+        if todo.evaluate:
+            self.optimizer.gather_weights()
+            job.evaluate(number, partial(self.stage.predict, self.wrapped), self.stage.model.parallel, *self.data_rank)
         if todo.stop:
             context.state.cfg.train.train_iters = number

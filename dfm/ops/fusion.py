@@ -4,8 +4,10 @@ import functools
 import math
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,11 +30,11 @@ class Ops:
     fused: bool = False
 
 
-def compile_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compile_once[T](function: Callable[..., T]) -> Callable[..., T]:
     """Compile once for all packs: the first axis of each tensor may change freely."""
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
-    def call(*arguments: Any) -> Tensor:
+    def call(*arguments: Any) -> T:
         for argument in arguments:
             if isinstance(argument, Tensor):
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
@@ -76,12 +78,17 @@ def kernel_ops() -> Ops:
     )
 
 
+def can_compile() -> bool:
+    """Both Triton and `torch.compile` build small extension modules."""
+    return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
 def should_fuse(asked: bool | None, device: torch.device, width: int) -> bool:
-    """Both Triton and `torch.compile` build a little host code, so both need a compiler."""
-    compiler = os.environ.get("CXX", "g++")
-    available = shutil.which(compiler) is not None
+    available = can_compile()
     if asked and not available:
-        raise UserError(f"model.compile=true needs a C++ compiler, and {compiler} was not found; install it or set CXX")
+        raise UserError(
+            "model.compile=true needs g++, or the compiler that CXX names, and Python's headers; install them"
+        )
     return available and (device.type == "cuda" or width >= CPU_MIN_WIDTH) if asked is None else asked
 
 

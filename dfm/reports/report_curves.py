@@ -12,7 +12,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from dfm.errors import UserError
 from dfm.training.run_folder import METRICS, VALIDATION, RunFolder
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. With the dashes, equal curves all stay visible.
@@ -39,10 +38,7 @@ class History:
 
     @classmethod
     def read(cls, run: RunFolder, name: str) -> Self:
-        try:
-            return cls(name, {log: run.lines(log) for log in (METRICS, VALIDATION)})
-        except ValueError:
-            raise UserError(f"a line of {METRICS} or {VALIDATION} in {run.path} is not JSON; remove it") from None
+        return cls(name, {log: run.lines(log) for log in (METRICS, VALIDATION)})
 
     def series(self, metric: Metric) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The steps and their values, which are NaN where the run had no finite one."""

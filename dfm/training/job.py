@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Self
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -40,8 +41,10 @@ MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Todo(NamedTuple):
-    evaluate: bool
+    """In this order, so that a fault in sampling cannot cost the checkpoint."""
+
     save: bool
+    evaluate: bool
     stop: bool
 
 
@@ -82,7 +85,7 @@ class Job(ExitStack):
 
     @cached_property
     def initial_weights(self) -> Weights:
-        return weights.initial_weights(self.record)
+        return weights.InitialWeights(self.record)
 
     def build_model(
         self, parallel: Parallel, stage: int = 0, stages: int = 1, make_linear: MakeLinear | None = None
@@ -205,7 +208,7 @@ class Job(ExitStack):
         _barrier()
         if ranks.rank() == 0:
             density = attention_density(self.config, step)
-            record = CheckpointRecord(step=step, weights=weights, ema=ema, attention_density=density)
+            record = CheckpointRecord(step=step, stamp=uuid4().hex, weights=weights, ema=ema, attention_density=density)
             self.folder.commit(record, keep=self.config.checkpoint.most_recent_k)
             self.say(f"step {step}: saved {self.folder.checkpoint_path(step)}")
         _barrier()

@@ -34,7 +34,12 @@ def build_objective(config: DiffusionConfig, levels: tuple[float, float] = (0.0,
         )
     settings = config.model_dump(include=_OBJECTIVE_KEYS[own], exclude_defaults=True)
     if own == "flow":
-        return replace(flow.PRESETS[settings.pop("mode", "finetune")], levels=levels, **settings)
+        objective = replace(flow.PRESETS[settings.pop("mode", "finetune")], levels=levels, **settings)
+        if "logit_std" in settings and objective.uniform_share == 1:
+            raise UserError(
+                "diffusion.logit_std has no effect while all draws are uniform; lower diffusion.uniform_share"
+            )
+        return objective
     if levels != (0.0, 1.0):
         raise UserError("this model's two experts share out flow matching's noise levels; remove diffusion.objective")
     return EDM(**settings)

@@ -86,11 +86,13 @@ def _states(share: Share) -> tuple[float, float, float]:
 
 
 def _passing_copies(share: Share) -> float:
-    """The embedders' weights in fp32 and, under FSDP, gathered weights and the gradients that wait to be reduced."""
+    """The batches, the embedders' weights in fp32 and, under FSDP, the weights and gradients in transit."""
     outer, trained = share.architecture.outer_parameters, share.adapters or share.block
     gathered = share.element * (3 * share.block + outer) if "params" in share.sharded else 0
     waiting = (8 if share.config.engine == "megatron" else 6) * trained if "grads" in share.sharded else 0
-    return 3 * outer * (share.element == 2) + gathered + waiting
+    # This step's and the next one's packs: noisy tokens and targets, of 4 latents each in fp32.
+    batches = 2 * share.microbatches * share.pack_tokens * 2 * 4 * 4 * share.architecture.latent_channels
+    return 3 * outer * (share.element == 2) + gathered + waiting + batches
 
 
 class _Block(NamedTuple):

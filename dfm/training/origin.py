@@ -43,7 +43,14 @@ def _resolve(source: str, component: str) -> tuple[Architecture, Origin]:
         RunFolder(folder).record()
     if (run := RunFolder(folder)).exists:
         record = run.record()
-        pinned = {"named": source, "run": run.path, "step": run.checkpoint().step, "objective": record.objective}
+        latest = run.checkpoint()
+        pinned = {
+            "named": source,
+            "run": run.path,
+            "step": latest.step,
+            "stamp": latest.record.stamp,
+            "objective": record.objective,
+        }
         return record.architecture, record.origin.model_copy(update=pinned)
 
     from dfm.encoders.sources import MODEL_INDEX, Component, canonical, fetch, read_json

@@ -43,6 +43,7 @@ class Origin(BaseModel):
     component: str = "transformer"
     run: Path | None = None
     step: int | None = None
+    stamp: str | None = None  # of that step's checkpoint
     boundary: float | None = None  # in a pipeline of two experts, the noise level at which they meet
     objective: ObjectiveName | None = None  # that the weights were trained with, where it is known
 
@@ -78,6 +79,7 @@ class Location(BaseModel):
 
 class CheckpointRecord(_Versioned):
     step: int
+    stamp: str | None = None  # tells it from the same step of a run that was later trained in the same folder
     weights: Location
     ema: Location | None
     attention_density: float = 1.0  # that these weights are to be run at
@@ -131,7 +133,10 @@ class RunFolder:
     def lines(self, name: str = METRICS) -> list[dict[str, Any]]:
         """The whole lines of a log. A run that was killed may have left half of one."""
         log = self.path / name
-        return [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]] if log.exists() else []
+        try:
+            return [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]] if log.exists() else []
+        except ValueError:
+            raise UserError(f"a line of {log} is not JSON; remove it") from None
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         with (self.path / name).open("a") as log:
@@ -153,6 +158,8 @@ class RunFolder:
 
     def begin(self, record: RunRecord, config_text: str, first_step: int) -> None:
         """Start or resume here, and forget what an interrupted run did after its last checkpoint."""
+        if any(checkpoint.step >= first_step for checkpoint in self.checkpoints()):
+            raise UserError(f"{self.path} got a newer checkpoint while this command started; run it again")
         if record.lora and record.origin.run and record.origin.step:
             base = RunFolder(record.origin.run).checkpoint_path(record.origin.step)
             if os.access(base, os.W_OK):  # adapters are useless without it, and its own run may go on and prune it

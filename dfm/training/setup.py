@@ -139,7 +139,8 @@ def _model(config: Config, previous: RunRecord | None) -> tuple[Architecture, Or
     load, save = config.checkpoint.load, config.checkpoint.save
     model = config.model
     if load and not config.checkpoint.load_optim and load.resolve() != (save and save.resolve()):
-        RunFolder(load).record()
+        if not previous:
+            RunFolder(load).record()
         model = model.model_copy(update={"pretrained": str(load)})
     if previous and previous.origin.run and previous.origin.named == model.pretrained:
         return previous.architecture, previous.origin  # that run may have gone on since, or be gone

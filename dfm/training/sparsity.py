@@ -49,7 +49,10 @@ class Sparsity:
         for sample, (grid, first) in enumerate(zip(pack.grids, accumulate(pack.lengths, initial=0), strict=False)):
             order = tile_order(grid, torch.device("cpu"))[0]  # so that sparse attention's tiles stay compact
             chosen = torch.randperm(len(order), generator=generator(*key, sample, "route"))[: self._kept(len(order))]
-            kept.append(first + order[chosen.sort().values])
+            places = first + order[chosen.sort().values]
+            if inputs.given is not None:  # the adaLN kernels need each row of the modulation table in one run
+                places = places[(~inputs.given[places]).int().argsort(stable=True)]
+            kept.append(places)
         route = Route(self.routed_layers, torch.cat(kept), tuple(map(len, kept)))
         return replace(inputs, density=self.density, route=route)
 

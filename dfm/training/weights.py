@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -69,12 +69,19 @@ class FileWeights:
             return tensors.get_slice(name)[region or ...].to(torch.float32, copy=True)
 
 
-@dataclass(frozen=True)
-class AdaptedWeights:
-    """A frozen model beside its adapters."""
+class InitialWeights:
+    """A run's base beside its new adapters. The base is opened when read: a resumed run may no longer need it."""
 
-    base: Weights
-    adapters: Weights
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+
+    @cached_property
+    def base(self) -> Weights:
+        return base_weights(self.record)
+
+    @cached_property
+    def adapters(self) -> Weights:
+        return SeededWeights(self.record)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         return (self.adapters if is_adapter(name) else self.base).read(name, region)
@@ -102,14 +109,12 @@ def base_weights(record: RunRecord) -> Weights:
     """The model that a run started from."""
     origin = record.origin
     if origin.run:
+        if RunFolder(origin.run).checkpoint(origin.step).record.stamp != origin.stamp:
+            raise UserError(f"step {origin.step} of {origin.run} is not the one that this run started from; restore it")
         return run_weights(RunFolder(origin.run), origin.step)
     if origin.pipeline:
         return FileWeights(Component.find(origin.pipeline, origin.component).weights())
     return SeededWeights(record)
-
-
-def initial_weights(record: RunRecord) -> Weights:
-    return AdaptedWeights(base_weights(record), SeededWeights(record)) if record.lora else base_weights(record)
 
 
 def trained_weights(run: RunFolder, step: int | None = None, ema: bool = False) -> Weights:

@@ -16,13 +16,13 @@ from dfm.data.loader import Batch
 from dfm.training.loss import build_objective, noise_batch
 from dfm.training.run_folder import METRICS, VALIDATION, RunFolder
 from dfm.training.setup import set_up
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 
 
 def train_stock(config: Config, folder: Path, start: Path | None) -> None:
     """Leaves the model and logs like a run's in `folder`. `start` is such a folder."""
     setup, settings, steps = set_up(config, world_size=1), config.optimizer, config.train.train_iters
-    model, weights = setup.record.architecture.stock_model(), initial_weights(setup.record)
+    model, weights = setup.record.architecture.stock_model(), InitialWeights(setup.record)
     model.load_state_dict({name: weights.read(name) for name in model.state_dict()})
     model = (model.from_pretrained(start) if start else model).to(ranks.device())
     groups = [

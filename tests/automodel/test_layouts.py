@@ -20,7 +20,7 @@ LAYOUTS = [
     pytest.param(2, CP, id="cp2", marks=slow),
     pytest.param(4, SP | {"model.recompute_granularity": "selective"}, id="fsdp2-sp2-selective"),
     pytest.param(1, OFFLOAD | {"model.recompute_granularity": "full"}, id="offload-recomputed"),
-    pytest.param(2, {"model.compile": True}, id="fsdp2-fused", marks=slow),
+    pytest.param(2, {"model.compile": True}, id="fsdp2-fused", marks=[slow, pytest.mark.compiler]),
     pytest.param(5, {"train.global_batch_size": 5}, id="fsdp5-uneven", marks=slow),
     pytest.param(6, TP | {"train.global_batch_size": 3}, id="fsdp3-tp2", marks=slow),
     pytest.param(4, SP | CP | OFFLOAD, id="sp2-cp2-offload", marks=slow),

@@ -105,3 +105,12 @@ def test_the_layout_and_batch_must_fit_the_ranks():
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/config.md").read_text() == reference()
+
+
+def test_a_full_fine_tune_has_a_gentle_rate_by_default():
+    rates = {"": 5e-6, "lora.rank=4": 1e-4, "diffusion.mode=pretrain": 1e-4, "optimizer.lr=1e-3": 1e-3}
+    assert {key: load_config(overrides=["model.pretrained=x", *key.split()]).optimizer.lr for key in rates} == rates
+
+
+def test_a_tilde_is_the_home_folder():
+    assert load_config(overrides=["checkpoint.save=~/runs/x"]).checkpoint.save == Path.home() / "runs/x"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.engines.support import CP, LONG_RUN, SMALL, TP, assert_close, assert_equal_weights, flat
 from tests.support.oracle import assert_same_gradients, relative_error
 from tests.support.runs import MOCK, gradients, train_run, trained
@@ -50,7 +50,7 @@ def test_strong_decay_and_clipping_agree_for_every_parameter(tmp_path, shared):
     strong |= {"optimizer.adam_beta1": 0.7, "optimizer.adam_beta2": 0.8, "train.train_iters": 3}
     runs = [train_run(tmp_path / name, shared | strong | {"engine": name}) for name in ("automodel", "megatron")]
     assert all(line["grad_norm"] > 0.1 for line in runs[0].lines())
-    start = initial_weights(runs[0].record())
+    start = InitialWeights(runs[0].record())
     moves = ({name: after - start.read(name) for name, after in trained(run).items()} for run in runs)
     assert_same_gradients(*moves, tolerance=1e-3)
 

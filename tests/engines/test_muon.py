@@ -6,7 +6,7 @@ import torch
 from dfm.data.shards import write_dataset
 from dfm.errors import UserError
 from dfm.training.setup import set_up
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.engines.support import CP, SP, TP, assert_identical, flat, interrupted_copy
 from tests.support.oracle import relative_error
 from tests.support.runs import config_of, stock_gradients, train_run, trained
@@ -52,7 +52,7 @@ def changes(after, before):
 def test_a_step_is_that_of_torch_on_stock_gradients(tmp_path, engine, settings, ranks, layout):
     one_step = settings | MUON | {"train.train_iters": 1, "optimizer.adam_eps": 1e-4}
     run = train_run(tmp_path, one_step | layout.get(engine, layout), ranks)
-    gradients, initial = stock_gradients(one_step)[1], initial_weights(run.record())
+    gradients, initial = stock_gradients(one_step)[1], InitialWeights(run.record())
     before, after = ({name: initial.read(name) for name in gradients} for _ in range(2))
     for name, gradient in gradients.items():
         after[name].grad = gradient

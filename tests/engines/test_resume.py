@@ -3,6 +3,7 @@
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,7 +82,7 @@ def test_load_continues_in_a_new_folder(tmp_path, settings, uninterrupted):
 @pytest.mark.parametrize("seed", [seed if seed < 2 else pytest.param(seed, marks=slow) for seed in range(20)])
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, settings, uninterrupted, seed):
     """Odd seeds strike as a checkpoint's first file appears, and even ones some time after a step's metrics."""
-    draw, run = random.Random(seed), RunFolder(tmp_path)
+    draw, run = random.Random(seed), RunFolder(tmp_path / "run")
     command = settings | LONG_RUN | {"checkpoint.save_interval": 2, "checkpoint.most_recent_k": 2}
     with start_ranks(2, train_with, command | {"checkpoint.save": run.path}) as ranks:
         if seed % 2:
@@ -94,6 +95,8 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, settings, uninterrupted, see
             time.sleep(draw.uniform(0, 0.1))
         for process in draw.sample(ranks.processes, 2):
             process.kill()
+    if seed >= 12:
+        assert_close(train_run(shutil.copytree(run.path, tmp_path / "moved"), command | SP, ranks=2), uninterrupted)
     train_run(run.path, command, ranks=2)
     assert_identical(run, uninterrupted)
     assert saved_steps(run)[-2:] == [STEPS - 2, STEPS]

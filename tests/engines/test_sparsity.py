@@ -8,7 +8,7 @@ from dfm.ops.parallel import Parallel
 from dfm.training.loss import build_objective, noise_batch
 from dfm.training.setup import set_up
 from dfm.training.sparsity import Sparsity
-from dfm.training.weights import initial_weights, trained_weights
+from dfm.training.weights import InitialWeights, trained_weights
 from tests.engines.support import CP, SP, TP, numbers
 from tests.support.oracle import assert_same_gradients
 from tests.support.runs import MOCK, TINY, config_of, gradients, save_pretrained, train_run
@@ -55,9 +55,7 @@ def test_gradients_are_those_of_one_process(tmp_path, sparse, ranks, layout):
         pytest.skip("only Megatron has pipelines")
     setup = set_up(config_of(sparse), world_size=1)
     sparsity = Sparsity(0.5, 0.3, range(1, 3)) if ROUTED.keys() <= layout.keys() else Sparsity(0.5)
-    model, loss = bare_loss(
-        setup, initial_weights(setup.record), next(setup.loader.batches(1, 0, 1)), "train", sparsity
-    )
+    model, loss = bare_loss(setup, InitialWeights(setup.record), next(setup.loader.batches(1, 0, 1)), "train", sparsity)
     loss.backward()
     metrics, actual = gradients(tmp_path, sparse | layout, ranks)
     assert_same_gradients(actual, {name: parameter.grad for name, parameter in model.named_parameters()}, 1e-4)

@@ -10,7 +10,7 @@ from dfm.models.lora import is_adapter
 from dfm.training.loss import build_objective, noise_batch
 from dfm.training.run_folder import VALIDATION
 from dfm.training.setup import set_up
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.engines.support import CP, LONG_RUN, SP, STEPS, TP, assert_identical, flat, interrupted_copy
 from tests.support.oracle import assert_same_gradients, relative_error, stock_prediction
 from tests.support.runs import config_of, train_run, trained
@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 def stock_run(settings, rates):
     """The losses and trained weights of a plain loop over stock Diffusers, PEFT and PyTorch's AdamW."""
     setup = set_up(config_of(settings), world_size=1)
-    config, model, start = setup.config, setup.record.architecture.stock_model(), initial_weights(setup.record)
+    config, model, start = setup.config, setup.record.architecture.stock_model(), InitialWeights(setup.record)
     if setup.record.lora:
         rank, alpha = setup.record.lora
         linears = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
@@ -53,7 +53,7 @@ def stock_run(settings, rates):
 
 def assert_follows(run, losses, weights):
     assert [line["loss"] for line in run.lines()] == pytest.approx(losses, rel=1e-4)
-    start = initial_weights(run.record())
+    start = InitialWeights(run.record())
     moves = ({name: after - start.read(name) for name, after in ends.items()} for ends in (trained(run), weights))
     assert_same_gradients(*moves, tolerance=1e-3)
 
@@ -73,7 +73,7 @@ def test_the_rate_warms_up_and_follows_a_cosine(uninterrupted):
 
 
 def test_the_ema_is_the_weighted_sum_of_past_weights(uninterrupted):
-    start = initial_weights(uninterrupted.record())
+    start = InitialWeights(uninterrupted.record())
     past = [flat({name: start.read(name) for name in trained(uninterrupted)})]
     past += [flat(trained(uninterrupted, step)) for step in range(1, STEPS + 1)]
     decays = [0, *(min(LONG_RUN["ema.decay"], step / (step + 9)) for step in range(1, STEPS + 1))]
@@ -85,7 +85,7 @@ def test_the_ema_is_the_weighted_sum_of_past_weights(uninterrupted):
 def test_small_steps_change_nearly_all_weights_in_bf16(tmp_path, settings, ranks):
     defaults = {key: value for key, value in settings.items() if key != "precision"}
     run = train_run(tmp_path, defaults | {"optimizer.lr": 5e-6, "train.train_iters": 8}, ranks)
-    after, start = trained(run), initial_weights(run.record())
+    after, start = trained(run), InitialWeights(run.record())
     moves = flat(after) - flat({name: start.read(name) for name in after})
     assert (moves != 0).float().mean() > 0.99
     assert moves.abs().max() < 8 * 1e-5  # so the masters did not start from weights rounded to bf16

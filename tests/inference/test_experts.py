@@ -13,7 +13,7 @@ from dfm.inference.export import export
 from dfm.training.job import Job
 from dfm.training.run_folder import RunFolder
 from dfm.training.setup import runs_of, set_up
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.support.generation import difference, our_frames, stock_frames
 from tests.support.ranks import run_ranks
 from tests.support.runs import config_of, train_run, train_with, trained
@@ -61,7 +61,7 @@ def test_the_parent_folder_is_a_pretrained_model(both, tuning_of, tmp_path):
     jobs = jobs_of(settings)
     assert [job.objective.levels for job in jobs.values()] == [(0.875, 1), (0, 0.875)]
     for name, job in jobs.items():
-        weight = initial_weights(job.record).read("proj_out.weight")
+        weight = InitialWeights(job.record).read("proj_out.weight")
         assert torch.equal(weight, trained(RunFolder(both / name))["proj_out.weight"])
     assert list(jobs_of(settings | {"model.expert": "low_noise"})) == ["low_noise"]
     assert list(jobs_of(settings | {"model.pretrained": both / "low_noise"})) == ["low_noise"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.engines.support import assert_close
 from tests.megatron.layouts import LAYOUTS, LORA, TEN_STEPS, layouts
 from tests.support.oracle import assert_same_gradients
@@ -47,6 +47,7 @@ def test_ten_steps_are_those_of_one_process(settings, reference, tmp_path, layou
 
 
 @layouts(quick=[], slow=["fsdp2-tp2-sp"])
+@pytest.mark.compiler
 def test_fused_ops_rebuild_activations_from_sharded_weights(settings, reference, tmp_path, layout, ranks):
     assert_close(train_run(tmp_path, settings | TEN_STEPS | layout | {"model.compile": True}, ranks), reference)
 
@@ -64,7 +65,7 @@ def test_bf16_updates_fp32_masters_that_were_never_rounded(settings, stock, tmp_
     run = train_run(tmp_path, settings | small_steps | layout, ranks)
     assert run.lines()[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-2)
     assert run.lines()[0]["grad_norm"] == pytest.approx(stock[0]["grad_norm"], rel=3e-2)
-    before = initial_weights(run.record())
+    before = InitialWeights(run.record())
     for name, after in trained(run).items():
         assert (after - before.read(name)).abs().max() < 1.1e-5, name
         assert (after != before.read(name)).float().mean() > 0.9, name

@@ -49,6 +49,7 @@ def test_forward_and_gradients_match_the_plain_model(samples, heads):
 
 
 @pytest.mark.slow
+@pytest.mark.compiler
 def test_the_fused_ops_match_the_plain_model():
     """Compiled ops on a CPU, and Triton kernels on a GPU."""
     assert_matches_plain(TINY_DIT, MIXED, ranks.device(), fused=True)

@@ -13,7 +13,7 @@ from dfm.diffusion.edm_scheduler import EDMScheduler
 from dfm.inference.export import export
 from dfm.sampling.prompts import Prompt
 from dfm.training.experts import runs_in
-from dfm.training.weights import initial_weights
+from dfm.training.weights import InitialWeights
 from tests.engines.support import CP, SP, numbers
 from tests.support.clips import write_captioned
 from tests.support.dit import TINY_DIT
@@ -96,7 +96,7 @@ def spread(request, models, tmp_path_factory):
 
 
 def moves(run):
-    start = initial_weights(run.record())
+    start = InitialWeights(run.record())
     return {name: after - start.read(name) for name, after in trained(run).items()}
 
 

@@ -37,6 +37,7 @@ def test_equals_masked_dense_attention(pairs, biased):
     check(Segments(*zip(*pairs, strict=True)), biased, 1e-5)
 
 
+@pytest.mark.compiler
 def test_attention_by_matmuls_keeps_large_logits_precise(monkeypatch):
     monkeypatch.setattr(matmul, "_BLOCK", 1000)  # so that both heads and queries are cut into blocks
     monkeypatch.setattr(packed, "choose", lambda *_: matmul.CPU_MATMUL)

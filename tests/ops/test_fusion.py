@@ -21,6 +21,7 @@ PACKS = [
 ]
 
 
+@pytest.mark.compiler
 def test_fused_ops_match_stock_and_compile_once_for_all_packs():
     stock = stock_twin(TINY).double()
     model = packed_twin(TINY, stock, DEVICE, ops=select_ops(DEVICE, fused=True))
@@ -37,6 +38,7 @@ def test_fused_ops_match_stock_and_compile_once_for_all_packs():
     assert len(graphs) == 1
 
 
+@pytest.mark.compiler
 def test_without_a_compiler_nothing_is_fused(monkeypatch):
     assert should_fuse(None, DEVICE, 1536)
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -46,6 +48,7 @@ def test_without_a_compiler_nothing_is_fused(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.compiler
 def test_a_block_keeps_at_most_70_kib_a_token():
     architecture = PRESETS["wan-1.3b"].model_copy(update={"num_layers": 1})
     model = packed_twin(

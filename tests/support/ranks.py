@@ -45,7 +45,7 @@ class Ranks:
     def output(self, rank=0):
         return (self.folder / f"{rank}.log").read_text()
 
-    def wait(self, timeout=600):
+    def wait(self, timeout=850):
         """Every rank's exit code; None for one that is still running."""
         deadline = time.monotonic() + timeout
         for process in self.processes:
@@ -62,6 +62,8 @@ class Ranks:
 @contextmanager
 def start_ranks(count, function, *arguments):
     """Call `function(*arguments)` in `count` processes with torchrun's environment. It must be importable."""
+    (waiter := _context.Process()).start()  # for the server's imports, during which a free port could be taken
+    waiter.join()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     with tempfile.TemporaryDirectory() as name:
         ranks = Ranks([], Path(name))

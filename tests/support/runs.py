@@ -11,7 +11,7 @@ from dfm.train import train
 from dfm.training.loss import build_objective, noise_batch
 from dfm.training.run_folder import RunFolder
 from dfm.training.setup import set_up
-from dfm.training.weights import initial_weights, trained_weights
+from dfm.training.weights import InitialWeights, trained_weights
 from tests.support.oracle import randomise, stock_prediction
 from tests.support.ranks import run_ranks
 
@@ -78,14 +78,14 @@ def trained(run, step=None, ema=False):
 def gradients(folder, settings, ranks=1):
     """The first step's metrics and every parameter's gradient, read from the checkpoint of a real one-step run."""
     run = train_run(folder, settings | _DESCENT, ranks)
-    before = initial_weights(run.record())
+    before = InitialWeights(run.record())
     return run.lines()[0], {name: (before.read(name) - after) / _STRIDE for name, after in trained(run).items()}
 
 
 def stock_gradients(settings):
     """The first step's loss, gradient norm and gradients from the stock model. `settings` has no layout keys."""
     setup = set_up(config_of(settings), world_size=1)
-    stock, weights = setup.record.architecture.stock_model().double(), initial_weights(setup.record)
+    stock, weights = setup.record.architecture.stock_model().double(), InitialWeights(setup.record)
     stock.load_state_dict({name: weights.read(name) for name in stock.state_dict()})
     key = setup.config.rng.seed, "train"
     step = noise_batch(next(setup.loader.batches(1, 0, 1)), build_objective(setup.config.diffusion), key)

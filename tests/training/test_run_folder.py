@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from dfm.errors import UserError
@@ -34,3 +36,13 @@ def test_files_that_dfm_did_not_write_are_not_replaced(tmp_path, settings):
     with pytest.raises(UserError, match="did not write"):
         train_with(settings | {"checkpoint.save": tmp_path})
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_lora_refuses_a_base_that_was_trained_anew_and_a_full_run_outlives_it(tmp_path, settings):
+    base, on_base = train_run(tmp_path / "base", settings), settings | {"model.pretrained": tmp_path / "base"}
+    lora, full = train_run(tmp_path / "lora", on_base | {"lora.rank": 2}), train_run(tmp_path / "full", on_base)
+    shutil.rmtree(base.path)
+    assert train_run(full.path, on_base | {"train.train_iters": 2}).checkpoint().step == 2
+    train_run(base.path, settings | {"optimizer.lr": 0.1})
+    with pytest.raises(UserError, match="not the one that this run started from"):
+        run_weights(lora)

@@ -65,6 +65,7 @@ def test_routing_equals_stock_blocks_run_on_the_kept_tokens(takes_first_frame):
     architecture = DEEP.model_copy(update={"takes_first_frame": takes_first_frame})
     stock, inputs = stock_twin(architecture), random_inputs(architecture, SAMPLES)
     model, routed = packed_twin(architecture, stock), Sparsity(1, 0.6, range(1, 3)).apply(inputs, (0,))
+    assert (model._layout(routed.thinned(routed.route)).owners.diff() >= 0).all()  # as the adaLN kernels require
     is_kept = torch.zeros(len(inputs.pack.tokens), dtype=torch.bool).index_fill(0, routed.route.kept, True)
 
     def on_kept_tokens(forward, masks):

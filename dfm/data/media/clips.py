@@ -32,8 +32,6 @@ class Clip:
 
 def read_clips(path: Path, framing: Framing, spans: Sequence[Span] = (Span(),)) -> Iterator[Clip]:
     """At least one clip for each span, or `Unusable`. Spans that follow one another share one pass over the file."""
-    import av
-    from PIL import ImageCms
 
     from dfm.data.media.images import image_frames
     from dfm.data.media.videos import video_frames
@@ -55,8 +53,9 @@ def read_clips(path: Path, framing: Framing, spans: Sequence[Span] = (Span(),)) 
     try:
         for span in spans:
             yield from _cut(resample(within(span), framing.fps), span, framing)
-    # Pillow reports damage with all of these.
-    except (av.FFmpegError, ImageCms.PyCMSError, OSError, ValueError, EOFError, SyntaxError, IndexError) as error:
+    except (Unusable, MemoryError):
+        raise
+    except Exception as error:  # on a damaged file, or damaged EXIF, Pillow can raise nearly anything
         raise Unusable(f"cannot be decoded: {getattr(error, 'strerror', None) or error}") from None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dfm import ranks
 from dfm.data.captions.folder import Captioned, scan
-from dfm.data.manifest import EMPTY_CAPTION, VAL_SHARE, Manifest, Skipped
+from dfm.data.manifest import EMPTY_CAPTION, MANIFEST, VAL_SHARE, Manifest, Skipped
 from dfm.data.media.framing import Framing
 from dfm.data.prepare import team
 from dfm.data.prepare.decoding import Job, decode
@@ -51,7 +51,7 @@ def prepare(
     frames: int = 81,
     fps: float | None = None,
     cut: bool = False,
-    val_share: float = VAL_SHARE,
+    val_share: float | None = None,
     progress: bool = False,
 ) -> Prepared:
     """Encode the captioned videos and images under `source` into the dataset `out`, or bring it up to date.
@@ -61,7 +61,7 @@ def prepare(
     source, out = Path(source).expanduser(), Path(out).expanduser()
     if not source.is_dir():
         raise UserError(f"{source} is not a folder; give the folder that holds the videos or images")
-    if not 0 <= val_share < 1:
+    if val_share and not 0 <= val_share < 1:
         raise UserError(f"--val-share {val_share:g} is out of range; give a share from 0 to below 1")
     # The configs alone settle the options, so a mistake shows before any weights are downloaded.
     framing = choose_framing(
@@ -104,6 +104,13 @@ class _Work:
         stored, previous = self.dataset.stored(), self.dataset.previous
         jobs = [job for job in self.wanted if (job.source, job.stamp) not in stored]
         self.reused, self.known = len(self.wanted) - len(jobs), {source for source, _ in stored}
+        for item in self.skipped:  # a passing fault must not count as files that are gone
+            if item.reason.startswith(("cannot be read", "cannot be listed")) and any(
+                Path(source).is_relative_to(item.source) for source in self.known
+            ):
+                raise UserError(
+                    f"{self.root / item.source} is in the dataset, and now {item.reason}; mend or remove it"
+                )
         if previous and previous.source != self.dataset.recipe.source and not self.reused:
             raise UserError(
                 f"{self.dataset.path} was made from {previous.source or 'other data'}, which this would replace; "
@@ -126,7 +133,10 @@ class _Work:
         with bar, Stage(self.dataset.path) as stage:
             return encode(decode(self.root, jobs, self.framing), encoders, stage, lambda: bar.advance(task))
 
-    def finish(self, failures: list[Skipped], val_share: float) -> Prepared:
+    def finish(self, failures: list[Skipped], val_share: float | None) -> Prepared:
+        if val_share is None:
+            file = self.dataset.path / MANIFEST
+            val_share = Manifest.parse(file.read_bytes(), self.dataset.path).val_share if file.exists() else VAL_SHARE
         stored, failed = self.dataset.stored(), {item.source for item in failures}
         kept = [job for job in self.wanted if job.source not in failed]
         samples = [clip for job in kept for clip in stored[job.source, job.stamp]]

@@ -237,3 +237,17 @@ def test_a_real_clip_for_ti2v_is_at_24_fps_in_multiples_of_32(tmp_path, out):
     run(source, out, model=save_tiny_pipeline(tmp_path / "model", "ti2v"), frames=5)
     (sample,) = read_samples(out)
     assert (sample["fps"], sample["latents"].shape) == (24, (48, 2, 8, 12))  # 144x176, with pixels 9% wide
+
+
+def test_a_rerun_keeps_the_split_and_stops_at_a_stored_file_that_it_cannot_read(source, out, monkeypatch):
+    first = run(source, out, val_share=0.5).manifest
+    assert first.counts.val
+    assert run(source, out).manifest == first
+
+    def unreachable(root, file):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr("dfm.data.prepare.run._stamp", unreachable)
+    with pytest.raises(UserError, match=r"0\.mp4 is in the dataset, and now cannot be read"):
+        run(source, out)
+    assert len(read_samples(out)) == 6
