@@ -1,5 +1,6 @@
 """The three ways to run the pointwise ops: as written, compiled, or as Triton kernels."""
 
+import ctypes
 import functools
 import math
 import os
@@ -95,4 +96,14 @@ def should_fuse(asked: bool | None, device: torch.device, width: int) -> bool:
 def select_ops(device: torch.device, fused: bool) -> Ops:
     if not fused:
         return Ops()
-    return kernel_ops() if device.type == "cuda" else compiled_ops()
+    if device.type == "cuda":
+        return kernel_ops()
+    _keep_freed_memory()
+    return compiled_ops()
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as a GPU's allocator does. Otherwise each step faults all its pages in again."""
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)

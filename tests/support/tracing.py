@@ -130,7 +130,8 @@ class _TracedJob(Job):
     initial_weights = _NoWeights()
 
     def build_model(self, *arguments, **options):
-        model = super().build_model(*arguments, **options)
+        with patch("dfm.ops.fusion._keep_freed_memory"):  # hollow tensors must stay untouched pages
+            model = super().build_model(*arguments, **options)
         model.ops = Ops() if self.config.model.compile is False else gpu_ops()
         return model
 
