@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/lint-imports
 	@# The environment is exactly the lock, so this fails if pyproject.toml asks for something that the lock lacks.
 	$(UV) pip check --python $(BIN)/python
-	$(UV) pip install --python $(BIN)/python --check --editable . --group bridge --group dev
+	$(UV) pip install --python $(BIN)/python --check --requirements pyproject.toml --group bridge --group dev
 
 bench: install
 	$(BIN)/python -m benchmarks.step
