@@ -34,13 +34,23 @@ class _Unpickler(pickle.Unpickler):
         return _TENSOR_PARTS.get((module, name), _Inert)
 
 
+def _load_saved(content: bytes) -> Any:
+    """What other packages have declared safe, as Megatron does for half of NumPy, is inert here like all the rest."""
+    declared = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+        with torch.serialization.safe_globals([(_Inert, name) for name in others]):
+            return _load_storage(content)
+    finally:
+        torch.serialization.add_safe_globals(declared)
+
+
 def load_plain(content: bytes) -> Any:
     """What `pickle.dump` or `torch.save` wrote. Raises `ValueError` if it cannot be had safely."""
     try:
         if not content.startswith(b"PK"):
             return _Unpickler(io.BytesIO(content)).load()
-        others = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
-        with torch.serialization.safe_globals([(_Inert, name) for name in others]):
-            return _load_storage(content)
+        return _load_saved(content)
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError("it is damaged, or needs its own code to load") from error
