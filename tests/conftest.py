@@ -31,3 +31,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("compiler") and not can_compile():
         pytest.skip("needs a C++ compiler and Python's headers")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def heap_that_shrinks():
+    """Traces reserve far more memory than there is. If this process kept it, as a fused run does, it could not fork."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dfm.ops.fusion._keep_freed_memory", lambda: None)
+        yield
