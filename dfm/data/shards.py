@@ -5,7 +5,6 @@ The shards depend on the samples alone: not on how many ranks encoded them, nor 
 
 import hashlib
 import io
-import os
 import re
 import shutil
 import tarfile
@@ -16,7 +15,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import safetensors.torch
@@ -28,7 +27,7 @@ from dfm.data import manifest
 from dfm.data.manifest import SPLITS, Counts, Index, Manifest, Skipped, Split
 from dfm.data.staging import STAGING, EncodedSample, Stage, Stored, committed
 from dfm.errors import UserError
-from dfm.locks import LOCK, only_writer
+from dfm.files import LOCK, only_writer, replacing, write_whole
 from dfm.seeds import derive_seed
 
 SHARD_BYTES = 2**30
@@ -85,7 +84,7 @@ class DatasetFolder:
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}; choose another output folder") from None
         with only_writer(self.path):
-            _write(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
+            write_whole(self._claim, TypeAdapter(Recipe).dump_json(self.recipe))
             yield
 
     def stored(self) -> dict[tuple[str, int], list[Stored]]:
@@ -126,11 +125,11 @@ class DatasetFolder:
         result = Manifest(**vars(self.recipe), val_share=val_share, counts=counts, fingerprint=fingerprint.hexdigest())
 
         (self.path / manifest.MANIFEST).unlink(missing_ok=True)  # readers must not see half of the change
-        _write(self.path / manifest.INDEX, manifest.dump_indexes(indexes))
-        _write(self.path / manifest.EMPTY_CAPTION, safetensors.torch.save({"text": empty_text.cpu().contiguous()}))
-        _write(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
+        write_whole(self.path / manifest.INDEX, manifest.dump_indexes(indexes))
+        write_whole(self.path / manifest.EMPTY_CAPTION, safetensors.torch.save({"text": empty_text.cpu().contiguous()}))
+        write_whole(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
         _index_for_energon(self.path, shards)
-        _write(self.path / manifest.MANIFEST, result.model_dump_json(indent=2).encode())
+        write_whole(self.path / manifest.MANIFEST, result.model_dump_json(indent=2).encode())
 
         wanted = set(shards)
         for file in (self.path / "shards").iterdir():
@@ -145,7 +144,7 @@ class DatasetFolder:
         """Fail because nothing is usable."""
         if self.previous is not None or not skipped:  # an earlier dataset stays as it is
             raise _nothing_usable(skipped)
-        _write(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
+        write_whole(self.path / manifest.SKIPPED, manifest.dump_skipped(skipped))
         raise UserError(f"{_nothing_usable(skipped)} (all are in {self.path / manifest.SKIPPED})")
 
     def _write_split(self, split: Split, samples: Sequence[Stored]) -> Index:
@@ -162,7 +161,7 @@ class DatasetFolder:
         return Index(rows, [sample.source for sample in samples], shards)
 
     def _write_shard(self, name: str, samples: Sequence[Stored]) -> None:
-        with _replacing(self.path / name) as shard:
+        with replacing(self.path / name) as shard:
             for file, run in groupby(samples, key=lambda sample: sample.file):
                 with (self.path / file).open("rb") as origin:
                     for sample in run:
@@ -240,20 +239,4 @@ def _index_for_energon(folder: Path, shards: list[str]) -> None:
         BaseWebdatasetFactory.prepare_dataset(
             folder, shards, split_parts_patterns=patterns, workers=min(8, len(shards))
         )
-    _write(folder / ".nv-meta" / "dataset.yaml", _ENERGON_CONFIG.encode())
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with _replacing(path) as file:
-        file.write(content)
+    write_whole(folder / ".nv-meta" / "dataset.yaml", _ENERGON_CONFIG.encode())

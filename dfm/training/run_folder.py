@@ -22,7 +22,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Engine, ObjectiveName, OptimizerName
 from dfm.errors import UserError
-from dfm.locks import only_writer
+from dfm.files import only_writer, write_whole
 from dfm.models.families import AnyArchitecture
 
 FORMAT_VERSION = 1
@@ -164,19 +164,19 @@ class RunFolder:
             base = RunFolder(record.origin.run).checkpoint_path(record.origin.step)
             if os.access(base, os.W_OK):  # adapters are useless without it, and its own run may go on and prune it
                 (base / _KEEP).touch()
-        _replace(self.path / _RECORD, record.model_dump_json(indent=2))
-        _replace(self.config_file, config_text)
+        write_whole(self.path / _RECORD, record.model_dump_json(indent=2).encode())
+        write_whole(self.config_file, config_text.encode())
         for name in (METRICS, VALIDATION):
             if (self.path / name).exists():
                 kept = (line for line in self.lines(name) if line["step"] < first_step)
-                _replace(self.path / name, "".join(json.dumps(line) + "\n" for line in kept))
+                write_whole(self.path / name, "".join(json.dumps(line) + "\n" for line in kept).encode())
         for folder in (self.path / _CHECKPOINTS).glob("iter_*"):
             if folder == self._own_name(folder) and not (folder / _COMPLETE).exists():
                 shutil.rmtree(folder)
 
     def commit(self, record: CheckpointRecord, keep: int) -> None:
         """Mark a checkpoint as complete, and only then delete all but the last `keep` (-1 keeps all)."""
-        _replace(self.checkpoint_path(record.step) / _COMPLETE, record.model_dump_json(indent=2))
+        write_whole(self.checkpoint_path(record.step) / _COMPLETE, record.model_dump_json(indent=2).encode())
         ours = [old.path for old in self.checkpoints() if old.path == self._own_name(old.path)]
         for folder in ours[:-keep] if keep > 0 else []:
             if not (folder / _KEEP).exists():
@@ -197,13 +197,3 @@ def _parse[T: _Versioned](kind: type[T], file: Path) -> T:
         return kind.model_validate_json(content)
     except ValidationError:
         raise UserError(f"{file} is damaged or not dfm's; restore it from a copy") from None
-
-
-def _replace(file: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file or the new one, never a part."""
-    draft = file.with_name(f".{file.name}.new")
-    with draft.open("w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)

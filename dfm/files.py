@@ -1,7 +1,11 @@
+"""Writing that a second command, a kill or a full disk cannot leave half done."""
+
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from dfm.errors import UserError
 
@@ -18,3 +22,19 @@ def only_writer(folder: Path) -> Iterator[None]:
             if isinstance(error, BlockingIOError):  # any other error means that the file system has no locks
                 raise UserError(f"another command is writing {folder}; wait, or share the work with torchrun") from None
         yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
