@@ -65,7 +65,7 @@ def _contenders(workload: Workload, steps: int) -> dict[str, Contender]:
     for name, parameter in transformer.named_parameters():  # as `from_pretrained` leaves it in bf16
         in_fp32 = any(part in transformer._keep_in_fp32_modules for part in name.split("."))
         parameter.data = state[name].float() if in_fp32 else state[name]
-    ops = select_ops(device, should_fuse(None, device, architecture.hidden_size))
+    ops = select_ops(device, should_fuse(None, device, architecture.hidden_size, max(workload.lengths)))
     model = build_model(architecture, ops=ops, dtype=torch.bfloat16)
     model.load_state_dict(state, assign=True)
 

@@ -63,7 +63,7 @@ def attention_times() -> Iterator[tuple[str, dict[str, float]]]:
         segments = Segments((queries,) * count, (keys,) * count)
         times = {name: _attention(kernel, segments) for name, kernel in kernels.items()}
         yield f"attention of {count} x {queries} queries to {keys} keys", times
-    sparse = Sparse.of((21, 30, 52), 0.125, triton=True)
+    sparse = Sparse.of((21, 30, 52), 0.125, fused=True, device_type="cuda")
     yield (
         f"attention at density 0.125 over {TOKENS} tokens",
         {"tiled": _attention(sparse, Segments((TOKENS,), (TOKENS,)))},

@@ -69,7 +69,7 @@ class ModelConfig(BridgeSection):
     recompute_num_layers: PositiveInt | None = None
     """How many blocks `block` recomputes."""
     compile: bool | None = None
-    """Fuse the pointwise work. By default on a GPU, and on a CPU for models wide enough to repay compiling."""
+    """Fuse the pointwise work. By default on a GPU, and on a CPU where the model or its packs are large enough to repay compiling."""
     fp8: Literal["hybrid", "e4m3"] | None = None
     """Run the blocks' linears in FP8, which changes the numbers. `hybrid` gives gradients E5M2's wider range."""
     attention_density: Density = 1.0

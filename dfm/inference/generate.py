@@ -23,6 +23,7 @@ from dfm.inference.network import Experts, Split
 from dfm.inference.source import Model, open_model
 from dfm.models.build import Weights, build_model
 from dfm.ops.fusion import select_ops, should_fuse
+from dfm.pack import token_grid
 from dfm.sampling.clips import encode_prompts, open_image, release_memory
 from dfm.sampling.denoise import Denoiser
 from dfm.sampling.prompts import Prompt, Size
@@ -78,7 +79,8 @@ def generate(
     architecture, device = opened.architecture, ranks.device()
     split = Split.of(ranks.world_size(), tensor_parallel, context_parallel, is_guided(guidance), architecture)
     sample = build_sampler(opened.scheduler, steps, shift, sampler)
-    ops = select_ops(device, should_fuse(compile, device, architecture.hidden_size))
+    longest = max(math.prod(token_grid(size.latent_shape(opened.encoders))) for size in sizes)
+    ops = select_ops(device, should_fuse(compile, device, architecture.hidden_size, longest))
     in_bf16 = precision == "bf16" if precision else device.type == "cuda"
     weights = _weights(opened, lora, low_noise_lora, lora_scale)
 

@@ -60,7 +60,7 @@ class Layout:
         # Filler tokens attend to each other and to the last caption. Nothing attends to them.
         lengths = (*pack.lengths, filler) if filler else pack.lengths
         self.video = Segments(lengths, lengths)
-        self.sparse = tuple(Sparse.of(grid, inputs.density, ops.fused and pack.text.is_cuda) for grid in pack.grids)
+        self.sparse = tuple(Sparse.of(grid, inputs.density, ops.fused, pack.text.device.type) for grid in pack.grids)
         readers = (*pack.lengths[:-1], pack.lengths[-1] + filler)
 
         # A caption's padding keys are all equal, so one of them with a bias of log(count) stands for them all.

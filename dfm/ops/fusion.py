@@ -17,8 +17,8 @@ from torch import Tensor
 from dfm.errors import UserError
 from dfm.ops import pointwise
 
-CPU_MIN_WIDTH = 1024
-"""On a CPU, a narrower model would have to train for hours to win back the time spent compiling."""
+CPU_MIN_WIDTH, CPU_MIN_ELEMENTS = 1024, 2**21
+"""On a CPU, only a wide model or large activations soon win back the time spent compiling."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,14 @@ def can_compile() -> bool:
     return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def should_fuse(asked: bool | None, device: torch.device, width: int) -> bool:
+def should_fuse(asked: bool | None, device: torch.device, width: int, tokens: int) -> bool:
     available = can_compile()
     if asked and not available:
         raise UserError(
             "model.compile=true needs g++, or the compiler that CXX names, and Python's headers; install them"
         )
-    return available and (device.type == "cuda" or width >= CPU_MIN_WIDTH) if asked is None else asked
+    repays = device.type == "cuda" or width >= CPU_MIN_WIDTH or width * tokens >= CPU_MIN_ELEMENTS
+    return available and repays if asked is None else asked
 
 
 def select_ops(device: torch.device, fused: bool) -> Ops:

@@ -58,7 +58,9 @@ class Job(ExitStack):
         self.first_step = self.resume.step + 1 if self.resume else 1
         self.device = ranks.device()
         self.dtype = torch.bfloat16 if self.config.precision == "bf16" else torch.float32
-        self.fused = should_fuse(self.config.model.compile, self.device, self.architecture.hidden_size)
+        self.fused = should_fuse(
+            self.config.model.compile, self.device, self.architecture.hidden_size, setup.loader.pack_tokens
+        )
         capacity = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else math.inf
         share = Share.of(self.config, self.architecture, ranks.world_size(), setup.source.train.lengths, self.fused)
         self.recomputation = memory.least_recomputation(share, capacity)

@@ -62,7 +62,7 @@ class Sparsity:
 
         def block(tokens: int) -> float:
             dense = (architecture.flops(tokens) - blockless.flops(tokens)) / architecture.num_layers
-            sparse = Sparse.of((1, 1, tokens), self.density, triton=False)
+            sparse = Sparse.of((1, 1, tokens), self.density)
             skipped = 1 - sparse.kept / math.ceil(tokens / TILE) if sparse else 0
             return dense - skipped * 12 * tokens**2 * architecture.hidden_size
 

@@ -106,7 +106,7 @@ def test_sparse_attention_kernel():
     q, k, v, grad = torch.randn(4, 2 * 260, 1, 8, device=DEVICE)
     segments, outcomes = Segments((260, 260), (260, 260)), []
     for on_kernel in (True, False):
-        sparse = Sparse((2, 10, 13), kept=2, triton=on_kernel)
+        sparse = Sparse((2, 10, 13), kept=2, fused=False, triton=on_kernel)
         forward = sparse.forward(q, k, v, None, segments)
         outcomes.append((forward[0], *sparse.backward(grad, q, k, v, None, segments, forward)))
     for actual, expected in zip(*outcomes, strict=True):

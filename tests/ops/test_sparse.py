@@ -24,11 +24,11 @@ def reference_mask(q, k, grid, density):
     return mask
 
 
-def check(grids, density, tolerance, size=8, device="cpu", dtype=torch.float32):
+def check(grids, density, tolerance, size=8, device="cpu", dtype=torch.float32, fused=False):
     torch.manual_seed(0)
     lengths = tuple(map(math.prod, grids))
     inputs = [torch.randn(sum(lengths), 2, size, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
-    sparse = tuple(Sparse.of(grid, density, triton=device == "cuda") for grid in grids)
+    sparse = tuple(Sparse.of(grid, density, fused, device) for grid in grids)
     actual = attend(*inputs, Segments(lengths, lengths), sparse=sparse)
     expected = []
     for grid, *own in zip(grids, *(x.double().split(lengths) for x in inputs), strict=True):
@@ -52,7 +52,7 @@ def test_equals_masked_dense_attention_of_each_sample_alone(grids, density):
 
 
 def test_density_one_is_the_dense_path():
-    assert Sparse.of((21, 30, 52), 1.0, triton=False) is None
+    assert Sparse.of((21, 30, 52), 1.0) is None
 
 
 def test_tiles_are_space_time_boxes():
@@ -61,7 +61,13 @@ def test_tiles_are_space_time_boxes():
         assert (positions[tile].amax(0) - positions[tile].amin(0) + 1).tolist() == [4, 4, 8]
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_many_calls_in_bf16(fused):
+    check([(7, 15, 26)], 0.5, 1e-2, size=128, dtype=torch.bfloat16, fused=fused)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)])
-def test_the_kernel_on_a_gpu(dtype, tolerance):
-    check([(5, 15, 26), (5, 15, 26), (1, 30, 52), (1, 3, 3)], 0.25, tolerance, 128, "cuda", dtype)
+def test_the_kernel_on_a_gpu(dtype, tolerance, fused):
+    check([(5, 15, 26), (5, 15, 26), (1, 30, 52), (1, 3, 3)], 0.25, tolerance, 128, "cuda", dtype, fused)

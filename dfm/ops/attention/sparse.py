@@ -11,15 +11,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from dfm.ops.attention.backends import CPU_FLASH, PLAIN, Tensors
+from dfm.ops.attention.backends import Tensors
+from dfm.ops.attention.gathered import Gathered
 from dfm.ops.attention.segments import TILE, Segments
 from dfm.pack import Grid, to_device
-
-type _Dense = tuple[Tensor, Tensor, Tensor, Tensor, Segments]  # q, k, v, the bias and the segments
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,16 +35,17 @@ class Sparse:
 
     grid: Grid
     kept: int  # tiles that each tile attends to
+    fused: bool
     triton: bool
 
     ragged = False
 
     @classmethod
-    def of(cls, grid: Grid, density: float, triton: bool) -> Self | None:
+    def of(cls, grid: Grid, density: float, fused: bool = False, device_type: str = "cpu") -> Self | None:
         """None where no tile would be skipped."""
         tiles = math.ceil(math.prod(grid) / TILE)
         kept = math.ceil(density * tiles)
-        return cls(grid, kept, triton) if kept < tiles else None
+        return cls(grid, kept, fused, triton=fused and device_type == "cuda") if kept < tiles else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, segments: Segments) -> Tensors:
         q, k, v = self._permuted(0, q, k, v)
@@ -57,7 +55,7 @@ class Sparse:
 
             out, *state = attention_forward(q, k, v, None, segments, _meets(chosen))
         else:
-            out, *state = self._gathering_forward(q, k, v, chosen)
+            out, *state = Gathered(math.prod(self.grid), chosen, self.fused).forward(q, k, v)
         return *self._permuted(1, out), chosen, *state
 
     def backward(
@@ -69,63 +67,24 @@ class Sparse:
             from dfm.ops.kernels.attention import attention_backward
 
             return self._permuted(1, *attention_backward(grad, q, k, v, None, segments, out, state[0], _meets(chosen)))
-        return self._permuted(1, *self._gathering_backward(grad, q, k, v, out, chosen, state))
+        gathered = Gathered(math.prod(self.grid), chosen, self.fused)
+        return self._permuted(1, *gathered.backward(grad, q, k, v, out, state))
 
     def _permuted(self, direction: int, *tensors: Tensor) -> Tensors:
         order = tile_order(self.grid, tensors[0].device)[direction]
         return tuple(x.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1) for x in tensors)
 
     def _choose(self, q: Tensor, k: Tensor) -> Tensor:
-        """[samples, heads, tiles, kept]"""
+        """[samples, heads, tiles, kept], in ascending order."""
         scores = torch.einsum("bqhd,bkhd->bhqk", self._tile_means(q), self._tile_means(k))
         scores.diagonal(dim1=2, dim2=3).fill_(math.inf)
-        return scores.topk(self.kept).indices
+        return scores.topk(self.kept, sorted=False).indices.sort().values
 
     def _tile_means(self, x: Tensor) -> Tensor:
         length = math.prod(self.grid)
         whole, rest = x.unflatten(0, (-1, length)).tensor_split([(length - 1) // TILE * TILE], 1)
         means = whole.unflatten(1, (-1, TILE)).mean(2, dtype=torch.float32), rest.mean(1, True, dtype=torch.float32)
         return torch.cat(means, 1)
-
-    # Without Triton, each tile becomes a segment of a dense attention, with a copy of its chosen keys.
-
-    def _tiles(self, x: Tensor) -> Tensor:
-        """[samples * tokens, heads, D] -> [samples * heads * tiles, TILE, D]"""
-        length = math.prod(self.grid)
-        padded = F.pad(x.unflatten(0, (-1, length)), (0, 0, 0, 0, 0, -length % TILE))
-        return rearrange(padded, "b (n t) h d -> (b h n) t d", t=TILE)
-
-    def _untiled(self, tiles: Tensor, chosen: Tensor) -> Tensor:
-        samples, heads, *_ = chosen.shape
-        tokens = rearrange(tiles.view(-1, TILE, tiles.shape[-1]), "(b h n) t d -> b (n t) h d", b=samples, h=heads)
-        return tokens[:, : math.prod(self.grid)].flatten(0, 1)
-
-    def _gathered(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> tuple[Tensor, _Dense]:
-        """Which row of `_tiles` each chosen tile is, and the arguments of the dense attention."""
-        tiles, count = chosen.shape[2], chosen[..., 0].numel()
-        rows = (chosen + torch.arange(0, count, tiles, device=q.device).view(*chosen.shape[:2], 1, 1)).flatten()
-        past_end = chosen[..., None] * TILE + torch.arange(TILE, device=q.device) >= math.prod(self.grid)
-        bias = torch.where(past_end, -math.inf, 0.0).flatten()
-        q, (k, v) = _one_head(self._tiles(q)), (_one_head(self._tiles(x).index_select(0, rows)) for x in (k, v))
-        return rows, (q, k, v, bias, Segments((TILE,) * count, (self.kept * TILE,) * count))
-
-    def _gathering_forward(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensors:
-        out, *state = (CPU_FLASH if q.is_cpu else PLAIN).forward(*self._gathered(q, k, v, chosen)[1])
-        return self._untiled(out, chosen), *state
-
-    def _gathering_backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, chosen: Tensor, state: list[Tensor]
-    ) -> Tensors:
-        rows, arguments = self._gathered(q, k, v, chosen)
-        grad, out = (_one_head(self._tiles(x)) for x in (grad, out))
-        grad_q, *copies = (CPU_FLASH if q.is_cpu else PLAIN).backward(grad, *arguments, (out, *state))
-        zeros = grad_q.new_zeros(chosen[..., 0].numel(), TILE, q.shape[-1], dtype=torch.float32)
-        sums = (zeros.index_add(0, rows, x.view(-1, *zeros.shape[1:]).float()).to(q.dtype) for x in copies)
-        return tuple(self._untiled(x, chosen) for x in (grad_q, *sums))
-
-
-def _one_head(tiles: Tensor) -> Tensor:
-    return tiles.reshape(-1, 1, tiles.shape[-1])
 
 
 def _meets(chosen: Tensor) -> Tensor:
