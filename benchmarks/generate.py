@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from benchmarks.stock import cast_to_bf16
 from benchmarks.workloads import TEXT_TOKENS, WORKLOADS, Workload
 from dfm import ranks
 from dfm.diffusion.samplers import build_sampler, build_scheduler
@@ -61,10 +62,8 @@ def _contenders(workload: Workload, steps: int) -> dict[str, Contender]:
     torch.manual_seed(0)
     with device:
         transformer = architecture.stock_model()
+    cast_to_bf16(transformer)
     state = {name: weight.bfloat16() for name, weight in transformer.state_dict().items()}
-    for name, parameter in transformer.named_parameters():  # as `from_pretrained` leaves it in bf16
-        in_fp32 = any(part in transformer._keep_in_fp32_modules for part in name.split("."))
-        parameter.data = state[name].float() if in_fp32 else state[name]
     ops = select_ops(device, should_fuse(None, device, architecture.hidden_size, max(workload.lengths)))
     model = build_model(architecture, ops=ops, dtype=torch.bfloat16)
     model.load_state_dict(state, assign=True)

@@ -14,8 +14,9 @@ import torch
 import typer
 
 from dfm.config.schema import DatasetConfig
-from dfm.data.loader import Batch, Loader, open_source
+from dfm.data.loader import Batch, Loader
 from dfm.data.shards import write_dataset
+from dfm.data.source import open_source
 from dfm.data.staging import EncodedSample
 from dfm.models.families import PRESETS
 from tests.support.mixes import pack_lengths, realistic_lengths, schedule_for

@@ -21,17 +21,20 @@ from dfm import ranks
 _BYTES = {"stock": 106 * 1024 / 1536, "compiled": 84 * 1024 / 1536}
 
 
+def cast_to_bf16(model: Any) -> None:
+    """As `from_pretrained` leaves a bf16 model: some modules, and the RoPE tables, stay in fp32."""
+    for name, parameter in model.named_parameters():
+        in_fp32 = any(part in model._keep_in_fp32_modules for part in name.split("."))
+        parameter.data = parameter.data.bfloat16().to(torch.float32 if in_fp32 else torch.bfloat16)
+
+
 def step_times(workload: Workload, steps: int, compiled: bool) -> list[float]:
     device = ranks.device()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # as in our runs
     with device:
         model = workload.architecture.stock_model()
     masters = [parameter.detach().clone() for parameter in model.parameters()]
-    for parameter in model.parameters():  # the RoPE tables stay in fp32, as `from_pretrained` leaves them
-        parameter.data = parameter.data.bfloat16()
-    for name, parameter in model.named_parameters():
-        if any(part in model._keep_in_fp32_modules for part in name.split(".")):
-            parameter.data = parameter.data.float()
+    cast_to_bf16(model)
     if compiled:
         model.compile_repeated_blocks(fullgraph=True)
     optimizer = torch.optim.AdamW(masters, lr=1e-4, fused=True)

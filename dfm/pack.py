@@ -9,19 +9,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-type Grid = tuple[int, int, int]
-"""Extents in time, height and width."""
-
-PATCH: Grid = (1, 2, 2)
-"""The latents that make one token, in every model."""
+from dfm.grid import PATCH, Grid, token_grid
 
 _AXES = dict(zip(("pt", "ph", "pw"), PATCH, strict=True))
-
-
-def token_grid(latent_shape: Sequence[int]) -> Grid:
-    """The tokens along each axis of latents whose shape ends in T, H, W."""
-    time, height, width = (extent // patch for extent, patch in zip(latent_shape[-3:], PATCH, strict=True))
-    return time, height, width
 
 
 def patchify(latents: Tensor) -> Tensor:

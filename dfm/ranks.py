@@ -27,6 +27,16 @@ def device() -> "torch.device":
     return torch.device("cpu")
 
 
+def least[T: float](value: T) -> T:
+    """The smallest of all ranks' values. Call on every rank."""
+    import torch.distributed as dist
+
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return min(values)
+
+
 @contextmanager
 def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     """Join the other ranks, unless the caller already has: NCCL for GPU tensors, and gloo for CPU tensors."""

@@ -1,8 +1,11 @@
 """`dfm train` as a function."""
 
 import secrets
+import shlex
+import sys
 import time
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from dfm import ranks
@@ -11,7 +14,7 @@ from dfm.config.load import bridge_is_installed
 from dfm.config.schema import Config
 from dfm.errors import UserError
 
-ADD_BRIDGE = "pip install --no-deps megatron-core==0.21.0 megatron-bridge==0.8.0"
+BRIDGE = "--no-deps megatron-core==0.21.0 megatron-bridge==0.8.0"
 
 
 def train(config: Config) -> Path | None:
@@ -22,12 +25,12 @@ def train(config: Config) -> Path | None:
     _check_quickly(config)
 
     from dfm.sampling.clips import release_memory
+    from dfm.training.expert_runs import runs_of
     from dfm.training.faults import shared_failure
-    from dfm.training.setup import runs_of, updated
 
     with ranks.process_group(config.dist.distributed_timeout_minutes), shared_failure():
         if "save" not in config.checkpoint.model_fields_set:
-            config = updated(config, "checkpoint", save=_new_run_folder())
+            config = config.updated("checkpoint", save=_new_run_folder())
         runs = runs_of(config)
         for number, run in enumerate(runs):
             if number:
@@ -60,7 +63,9 @@ def _check_quickly(config: Config) -> None:
     from dfm.training.origin import check_divisible, resolve_model
 
     if config.engine == "megatron" and not bridge_is_installed():
-        raise UserError(f"engine=megatron needs Megatron-Bridge; add it with `{ADD_BRIDGE}`, or set engine=automodel")
+        raise UserError(
+            f"engine=megatron needs Megatron-Bridge; add it with `{_add_bridge()}`, or set engine=automodel"
+        )
     data_parallel_size(config, ranks.world_size())
     path = config.dataset.path
     if not path and not config.dataset.mock:
@@ -69,6 +74,14 @@ def _check_quickly(config: Config) -> None:
         raise UserError(f"dataset.path={path} does not exist; set it to the output of `dfm prepare`")
     if not config.model.pretrained:
         check_divisible(config.model, resolve_model(config.model)[0])
+
+
+def _add_bridge() -> str:
+    """The command for this very environment. One that uv made has no pip."""
+    python = shlex.quote(sys.executable)
+    if find_spec("pip"):
+        return f"{python} -m pip install {BRIDGE}"
+    return f"uv pip install --python {python} --compile-bytecode {BRIDGE}"
 
 
 def _new_run_folder() -> Path:

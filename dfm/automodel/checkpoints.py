@@ -6,7 +6,6 @@ optim/                 Adam's state and the EMA
 """
 
 import logging
-import shutil
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
@@ -16,10 +15,8 @@ from types import SimpleNamespace
 from nemo_automodel.components.checkpoint import CheckpointingConfig, checkpointing
 from nemo_automodel.components.checkpoint.config import SaveConsolidatedMode
 from torch import Tensor, nn
-from torch.distributed.checkpoint import CheckpointException
 
 from dfm.automodel.optimizer import Optimizer
-from dfm.errors import UserError
 from dfm.training.job import Job
 from dfm.training.run_folder import Checkpoint, Location
 from dfm.training.stored_weights import StoredWeights
@@ -32,30 +29,20 @@ warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="nemo_aut
 
 
 def save(job: Job, step: int, optimizer: Optimizer) -> None:
-    assert job.folder
-    path, parameters = job.folder.checkpoint_path(step), optimizer.parameters
-    consolidated = job.config.checkpoint.save_consolidated
+    parameters, consolidated = optimizer.parameters, job.config.checkpoint.save_consolidated
     model = _as_module(parameters.distributed(parameters.masters))
     model.config = {"_class_name": job.architecture.diffusers_class} | job.architecture.to_diffusers()  # type: ignore[assignment]
     state = {_UPDATES: optimizer.updates[:1].clone()}
     for kind, tensors in optimizer.state.items():
         state |= {f"{kind}.{name}": tensor for name, tensor in parameters.distributed(tensors).items()}
 
-    with closing(_checkpointer(path, optimizer, consolidated)) as checkpointer:
-        try:
-            checkpointer.save_model(model, str(path))
-            checkpointer.save_distributed_state(SimpleNamespace(state_dict=lambda: state), _STATE, str(path))
-        except (CheckpointException, OSError) as error:
-            cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
-            raise UserError(
-                f"could not write {path}, on a disk with {shutil.disk_usage(job.folder.path).free / 1e9:.1f} GB free "
-                f"({str(cause).splitlines()[0]}); make room, and the same command resumes from the last checkpoint"
-            ) from None
-    job.commit_checkpoint(
-        step,
-        weights=Location(storage="safetensors" if consolidated else "dcp", folder="model"),
-        ema=_location("ema") if "ema" in optimizer.state else None,
-    )
+    weights = Location(storage="safetensors" if consolidated else "dcp", folder="model")
+    with (
+        job.saving(step, weights, _location("ema")) as path,
+        closing(_checkpointer(path, optimizer, consolidated)) as writer,
+    ):
+        writer.save_model(model, str(path))
+        writer.save_distributed_state(SimpleNamespace(state_dict=lambda: state), _STATE, str(path))
 
 
 def load(checkpoint: Checkpoint, optimizer: Optimizer) -> None:

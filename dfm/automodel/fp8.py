@@ -10,7 +10,8 @@ from torchao.float8 import CastConfig, Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
 from dfm.errors import UserError
-from dfm.models.plan import LinearKind, MakeLinear
+from dfm.models.plan import LinearKind, MakeLinear, own_widths
+from dfm.ops.fusion import compile_once
 from dfm.ops.parallel import Parallel
 
 ALIGNMENT = 16
@@ -23,16 +24,7 @@ class Fp8Linear(Float8Linear):
     def __init__(
         self, parallel: Parallel, config: Float8LinearConfig, kind: LinearKind, in_features: int, out_features: int
     ) -> None:
-        if kind == "column":
-            out_features //= parallel.tp_size
-        else:
-            in_features //= parallel.tp_size
-        if in_features % ALIGNMENT or out_features % ALIGNMENT:
-            raise UserError(
-                f"model.fp8 needs widths that are multiples of {ALIGNMENT} on each tensor-parallel rank, "
-                f"and one linear is {in_features} x {out_features}: change the widths, or unset model.fp8"
-            )
-        super().__init__(in_features, out_features, config=config)
+        super().__init__(*own_widths(kind, in_features, out_features, parallel.tp_size, ALIGNMENT), config=config)
         self.parallel, self.kind = parallel, kind
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,11 +54,4 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *configs: Any) -> Te
 @functools.cache
 def _compiled_linear() -> Callable[..., Tensor]:
     """Unfused, finding the scales and casting take longer than FP8 saves."""
-    compiled = torch.compile(_linear, dynamic=False, fullgraph=True)
-
-    def call(x: Tensor, *rest: Any) -> Tensor:
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-        with torch._dynamo.config.patch(recompile_limit=256):
-            return compiled(x, *rest)
-
-    return call
+    return compile_once(_linear, varying=1)

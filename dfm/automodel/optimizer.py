@@ -8,7 +8,7 @@ from torch.optim.adamw import adamw
 from dfm.automodel.parameters import Parameters
 from dfm.config.schema import Config
 from dfm.training.muon import Muon, Place, Tensors, takes_muon
-from dfm.training.optimization import decays, ema_decay
+from dfm.training.optimization import clip_divisor, decays, ema_decay
 
 
 class Optimizer:
@@ -82,7 +82,7 @@ class Optimizer:
     def _adamw(self, gradients: dict[str, Tensor], norm: Tensor, lr: float) -> None:
         """The fused kernel's inputs for loss scaling do the clipping and the skipping, so the host never waits."""
         settings = self.config.optimizer
-        divisor = ((norm + 1e-6) / settings.clip_grad).clamp(min=1) if settings.clip_grad else None
+        divisor = clip_divisor(norm, settings.clip_grad)
         skip = (~norm.isfinite()).float()
         for weight_decay, names in self._groups:
             adamw(

@@ -1,11 +1,13 @@
 """Checks between keys. A combination that cannot work, or a key that would do nothing, is refused here by name."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any
 
 from dfm.config import bridge_keys
 from dfm.config.schema import Config, Section
 from dfm.errors import UserError
+from dfm.grid import fills_patches
 
 _ENGINE_KEYS: dict[str, tuple[str, ...]] = {
     "megatron": ("model.pipeline_model_parallel_size", "ddp."),
@@ -128,6 +130,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "model.recompute_method=block needs model.recompute_num_layers"
     if model.recompute_method == "uniform" and model.recompute_num_layers not in (None, 1):
         yield "model.recompute_method=uniform recomputes block by block; set model.recompute_num_layers=1 or remove it"
+    for shape in filterfalse(fills_patches, config.dataset.mock_shapes):
+        yield f"dataset.mock_shapes has {list(shape)}; make its latent height and width even"
     if config.dataset.mock and config.dataset.path:
         yield "--mock and dataset.path both choose the data; remove one"
     if config.dataset.mock and config.samples.prompts:

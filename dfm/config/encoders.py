@@ -3,6 +3,9 @@
 from pydantic import BaseModel, ConfigDict
 
 BUILTIN = "builtin"
+MAX_TEXT_TOKENS, CLIP_TOKENS = 512, 257
+TILE_ABOVE = 720 * 1280
+"""A VAE tiles frames of more pixels than this, which saves memory and changes the result slightly."""
 
 
 class EncoderSpec(BaseModel):
@@ -23,7 +26,7 @@ class EncoderSpec(BaseModel):
     """A clip has `time_stride * n + 1` frames, and `n + 1` latent frames."""
     space_stride: int
     text_width: int
-    max_text_tokens: int = 512
+    max_text_tokens: int = MAX_TEXT_TOKENS
     fps: float = 16.0
     condition_channels: int = 0
     """The mask and image channels stored for an image-to-video model."""

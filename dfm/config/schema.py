@@ -1,7 +1,7 @@
 """The one config schema of both engines. Names are Megatron-Bridge's wherever Bridge has one."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -69,7 +69,7 @@ class ModelConfig(BridgeSection):
     recompute_num_layers: PositiveInt | None = None
     """How many blocks `block` recomputes."""
     compile: bool | None = None
-    """Fuse the pointwise work. By default on a GPU, and on a CPU where the model or its packs are large enough to repay compiling."""
+    """Fuse the pointwise work. By default on a GPU, and on a CPU if the model or its packs repay compiling."""
     fp8: Literal["hybrid", "e4m3"] | None = None
     """Run the blocks' linears in FP8, which changes the numbers. `hybrid` gives gradients E5M2's wider range."""
     attention_density: Density = 1.0
@@ -262,6 +262,10 @@ class Config(Section):
     samples: SamplesConfig = SamplesConfig()
     logger: LoggerConfig = LoggerConfig()
     rng: RngConfig = RngConfig()
+
+    def updated(self, section: str, **values: Any) -> Self:
+        """A copy with some of a section's keys changed. They are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
 SECTIONS = {

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dfm.config.encoders import EncoderSpec
+from dfm.config.encoders import MAX_TEXT_TOKENS, EncoderSpec
 from dfm.data.manifest import VAL_SHARE, Manifest, Skipped
 from dfm.data.pickles import load_plain
 from dfm.data.shards import DatasetFolder, Recipe, write_dataset
 from dfm.data.staging import EncodedSample
 from dfm.encoders import describe, load_text_encoder
-from dfm.encoders.text import MAX_TOKENS
 from dfm.errors import UserError
-from dfm.pack import PATCH
+from dfm.grid import fills_patches
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 _WAN_WIDTHS = 16, 4096
@@ -144,12 +143,12 @@ def _from_meta(origin: str, content: bytes) -> EncodedSample:
 
 def _sample(origin: str, latents: Any, text: Any, fields: Any) -> EncodedSample:
     latents, text = _checked(latents, "latents", "C T H W"), _checked(text, "text embeddings", "tokens D")
-    if latents.shape[2] % PATCH[1] or latents.shape[3] % PATCH[2]:
+    if not fills_patches(latents.shape):
         raise ValueError(f"its latents {list(latents.shape)} have an odd height or width, which no model takes")
     # The model pads with zeros itself, so dropping those at the end changes nothing.
     text = text[: max(text.any(dim=1).nonzero().flatten().tolist(), default=0) + 1]
-    if len(text) > MAX_TOKENS:
-        raise ValueError(f"its text has {len(text)} tokens, and a model reads {MAX_TOKENS}")
+    if len(text) > MAX_TEXT_TOKENS:
+        raise ValueError(f"its text has {len(text)} tokens, and a model reads {MAX_TEXT_TOKENS}")
     caption, video = _text_field(fields, "caption", "prompt"), _text_field(fields, "video_path")
     return EncodedSample(video or origin, latents, [caption], [text], details={"imported_from": origin})
 

@@ -8,12 +8,11 @@ from itertools import islice
 from dfm.config.schema import DatasetConfig
 from dfm.data.prefetch import ahead
 from dfm.data.schedule import Entry, Schedule
-from dfm.data.source import Samples, Source, open_source
+from dfm.data.source import Samples, Source
 from dfm.data.task_encoder import PackingTaskEncoder, StoredSample
 from dfm.errors import UserError
-from dfm.pack import Grid, Pack
-
-__all__ = ["Batch", "Loader", "Source", "open_source"]
+from dfm.grid import Grid
+from dfm.pack import Pack
 
 
 @dataclass(frozen=True)

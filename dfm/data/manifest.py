@@ -17,10 +17,11 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, JsonValue
 
 from dfm.config.encoders import EncoderSpec
 from dfm.errors import UserError
+from dfm.formats import parse_record
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
@@ -84,19 +85,7 @@ class Manifest(BaseModel):
     @classmethod
     def parse(cls, content: bytes, dataset: object) -> Self:
         """Read the contents of dataset.json. `dataset` is its folder or URL, for messages."""
-        try:
-            version = _Versioned.model_validate_json(content).format_version
-            if version > FORMAT_VERSION:
-                raise UserError(f"{dataset} has dataset format {version}, which is newer than this dfm; upgrade dfm")
-            return cls.model_validate_json(content)
-        except ValidationError:
-            raise UserError(
-                f"{dataset}/{MANIFEST} is damaged or not dfm's; run `dfm prepare` with a new output folder"
-            ) from None
-
-
-class _Versioned(BaseModel):
-    format_version: int
+        return parse_record(cls, content, f"{dataset}/{MANIFEST}", "run `dfm prepare` with a new output folder")
 
 
 @dataclass(frozen=True)

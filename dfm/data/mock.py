@@ -6,15 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfm.config.encoders import EncoderSpec
+from dfm.config.encoders import CLIP_TOKENS, EncoderSpec
 from dfm.config.schema import DatasetConfig
 from dfm.data.manifest import Split
 from dfm.data.staging import EncodedSample
-from dfm.errors import UserError
-from dfm.pack import PATCH
 from dfm.seeds import generator
 
-CLIP_TOKENS = 257
 _KEPT_SAMPLES = 64
 
 
@@ -22,9 +19,6 @@ class MockSamples:
     """One sample for each of `dataset.mock_shapes`, the same in every epoch and on every rank."""
 
     def __init__(self, config: DatasetConfig, encoders: EncoderSpec, split: Split) -> None:
-        for shape in config.mock_shapes:
-            if np.remainder(shape, PATCH).any():
-                raise UserError(f"dataset.mock_shapes has {list(shape)}; make its latent height and width even")
         self.shapes = np.array(config.mock_shapes, dtype=np.int64)
         self._text_tokens, self._encoders, self._split = config.mock_text_tokens, encoders, split
         self.read = lru_cache(_KEPT_SAMPLES)(self._make)

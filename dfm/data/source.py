@@ -20,7 +20,7 @@ from dfm.data.prepared import PreparedDataset, StoredSplit
 from dfm.data.staging import EncodedSample
 from dfm.data.task_encoder import deserialise
 from dfm.errors import UserError
-from dfm.pack import PATCH, Grid, token_grid
+from dfm.grid import Grid, token_counts, token_grid
 from dfm.seeds import derive_seed
 
 
@@ -40,7 +40,7 @@ class Samples:
         shapes = [part.shapes for part in parts]
         self._parts, self._starts = parts, [0, *accumulate(map(len, shapes))]
         self._shapes = np.concatenate([np.empty((0, 3), np.int64), *shapes])
-        self.lengths: NDArray[np.int64] = (self._shapes // PATCH).prod(axis=1)
+        self.lengths = token_counts(self._shapes)
         self.shares = list(zip(map(len, shapes), weights, strict=False))
 
     def __len__(self) -> int:

@@ -1,7 +1,6 @@
 """The Energon task encoder that turns stored samples into THD packs."""
 
 import json
-import math
 from collections.abc import Sequence
 
 import safetensors.torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from dfm.data import packing
 from dfm.data.manifest import text_name
 from dfm.data.staging import EncodedSample
-from dfm.pack import Pack, Sample, token_grid
+from dfm.grid import token_count
+from dfm.pack import Pack, Sample
 from dfm.seeds import derive_seed
 
 
@@ -45,7 +45,7 @@ class CaptionedSample(energon.Sample):
 
     @property
     def tokens(self) -> int:
-        return math.prod(token_grid(self.content.latents.shape))
+        return token_count(self.content.latents.shape)
 
 
 @energon.stateless

@@ -17,7 +17,6 @@ from dfm.encoders.video_file import quick_collections, write_video
 from dfm.errors import UserError
 from dfm.inference.generate import generate
 from dfm.train import train
-from dfm.training.setup import updated
 
 STEPS = 4000
 
@@ -56,7 +55,7 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     _draw_clips(out / "clips")
     prepare(out / "clips", out / "data", model=BUILTIN, fps=FPS, val_share=0)
     config = load_config(overrides=[f"train.train_iters={steps}"], defaults=TRAINING)
-    train(updated(updated(config, "dataset", path=str(out / "data")), "checkpoint", save=out / "run"))
+    train(config.updated("dataset", path=str(out / "data")).updated("checkpoint", save=out / "run"))
     asked = SCENES * clips_per_prompt
     files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
     with quick_collections():

@@ -6,7 +6,7 @@ from dfm.config.encoders import BUILTIN, EncoderSpec
 from dfm.encoders import builtin
 from dfm.encoders.fingerprint import fingerprint
 from dfm.encoders.sources import MODEL_INDEX, NOTES, canonical, fetch, read_json
-from dfm.encoders.text import MAX_TOKENS, find_text_encoder
+from dfm.encoders.text import find_text_encoder
 from dfm.encoders.vae import LatentSpace, find_vae
 from dfm.errors import UserError
 
@@ -44,7 +44,6 @@ def describe_pair(vae: str | Path, text_encoder: str | Path, fingerprints: bool 
         time_stride=space.time_stride,
         space_stride=space.space_stride,
         text_width=found_text.config["d_model"] if found_text else builtin.TEXT_WIDTH,
-        max_text_tokens=MAX_TOKENS,
         fps=24 if wan_5b else 16,
     )
 

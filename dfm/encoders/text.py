@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dfm.config.encoders import BUILTIN
+from dfm.config.encoders import BUILTIN, MAX_TEXT_TOKENS
 from dfm.encoders import builtin
 from dfm.encoders.sources import Component
 from dfm.errors import UserError
 
-MAX_TOKENS = 512
 BUILTIN_TEXT = "dfm-builtin"
 CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
 _CAPTIONS_AT_ONCE = 16
@@ -26,12 +25,12 @@ class TextEncoder:
     @torch.no_grad()
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
         """A [tokens, D] tensor on the CPU for each caption. Even "" has one token: the end, which a cut also keeps."""
-        ids = [torch.tensor(row[:-1][: MAX_TOKENS - 1] + row[-1:]) for row in map(self._token_ids, captions)]
+        ids = [torch.tensor(row[:-1][: MAX_TEXT_TOKENS - 1] + row[-1:]) for row in map(self._token_ids, captions)]
         return [text for batch in batched(ids, _CAPTIONS_AT_ONCE) for text in self._embed(batch)]
 
     def cuts(self, caption: str) -> bool:
         """Whether the caption is longer than the encoder reads."""
-        return len(self._token_ids(caption)) > MAX_TOKENS
+        return len(self._token_ids(caption)) > MAX_TEXT_TOKENS
 
     def _token_ids(self, caption: str) -> list[int]:
         return builtin.token_ids(caption)

@@ -10,13 +10,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from dfm.config.encoders import BUILTIN
+from dfm.config.encoders import BUILTIN, TILE_ABOVE
 from dfm.encoders import builtin
 from dfm.encoders.sources import Component
 from dfm.errors import UserError
-
-TILE_ABOVE = 720 * 1280
-"""Frames of more pixels than this are tiled, which saves memory and changes the result slightly."""
 
 BUILTIN_VAE = "BuiltinVae"
 _FRAMES_AT_ONCE = 8  # through an image VAE

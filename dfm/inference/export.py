@@ -44,10 +44,13 @@ def export(
     ema: bool = False,
     merge: bool = False,
     precision: Literal["fp32", "bf16"] = "fp32",
+    vae: str | Path | None = None,
+    text_encoder: str | Path | None = None,
 ) -> Path:
     """Write a checkpoint, by default the latest, into a new folder as a Diffusers pipeline, and return the folder.
 
-    A LoRA run gives its adapter instead, unless `merge` folds that into the pipeline's weights.
+    A LoRA run gives its adapter instead, unless `merge` folds that into the pipeline's weights. `vae` and
+    `text_encoder` find encoders that have moved.
     """
     run, out = Path(run).expanduser(), Path(out).expanduser()
     if not (runs := runs_in(run)):
@@ -58,9 +61,11 @@ def export(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with _new_folder(out) as draft:
         if merge or not all(record.lora for record in records):
-            _save_pipeline(model := open_model(run, step, ema), draft, dtype)
+            _save_pipeline(model := open_model(run, step, ema).with_encoders(vae, text_encoder), draft, dtype)
             if model.sparse_attention:
                 print(_NEEDS_SPARSE.format(min(model.sparse_attention.values())), file=sys.stderr)
+        elif vae or text_encoder:
+            raise UserError("an adapter holds no encoders; leave out --vae and --text-encoder, or add --merge")
         elif any(part.checkpoint(step).record.attention_density < 1 for part in runs):
             raise UserError("this adapter needs sparse attention, which its file cannot say; add --merge")
         else:
@@ -101,7 +106,12 @@ def _save_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
     scheduler = build_scheduler(model.scheduler)
     scheduler.save_config(folder / "scheduler")
     index |= {"scheduler": _index_entry(scheduler), "_diffusers_version": version("diffusers")}
-    notes = Notes(size=model.size, fps=model.encoders.fps, sparse_attention=model.sparse_attention)
+    notes = Notes(
+        size=model.size,
+        fps=model.encoders.fps,
+        sparse_attention=model.sparse_attention,
+        empty_caption_is_zeros=model.empty_caption_is_zeros,
+    )
     (folder / NOTES).write_text(notes.model_dump_json(indent=2))
     (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
 

@@ -13,17 +13,17 @@ from rich.console import Console
 from rich.progress import Progress
 
 from dfm import encoders, ranks
+from dfm.config.encoders import TILE_ABOVE
 from dfm.diffusion.samplers import build_sampler, is_guided
 from dfm.diffusion.schedulers import Solver
-from dfm.encoders.vae import TILE_ABOVE
 from dfm.encoders.video_file import check_video_path, write_video
 from dfm.errors import UserError
+from dfm.grid import token_count
 from dfm.inference.lora import WithLora, find_lora, find_loras, load_lora
 from dfm.inference.network import Experts, Split
 from dfm.inference.source import Model, open_model
 from dfm.models.build import Weights, build_model
 from dfm.ops.fusion import select_ops, should_fuse
-from dfm.pack import token_grid
 from dfm.sampling.clips import encode_prompts, open_image, release_memory
 from dfm.sampling.denoise import Denoiser
 from dfm.sampling.prompts import Prompt, Size
@@ -79,7 +79,7 @@ def generate(
     architecture, device = opened.architecture, ranks.device()
     split = Split.of(ranks.world_size(), tensor_parallel, context_parallel, is_guided(guidance), architecture)
     sample = build_sampler(opened.scheduler, steps, shift, sampler)
-    longest = max(math.prod(token_grid(size.latent_shape(opened.encoders))) for size in sizes)
+    longest = max(token_count(size.latent_shape(opened.encoders)) for size in sizes)
     ops = select_ops(device, should_fuse(compile, device, architecture.hidden_size, longest))
     in_bf16 = precision == "bf16" if precision else device.type == "cuda"
     weights = _weights(opened, lora, low_noise_lora, lora_scale)
@@ -89,7 +89,7 @@ def generate(
             stack.enter_context(ranks.process_group())
             stack.enter_context(shared_failure())
         parallel, branches = split.groups()
-        clips = encode_prompts(requests, sizes, opened.encoders, text_on_cpu)
+        clips = encode_prompts(requests, sizes, opened.encoders, opened.empty_caption_is_zeros, text_on_cpu)
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         build = partial(build_model, architecture, parallel=parallel, ops=ops, dtype=dtype)
         experts = Experts(build, weights, opened.boundary, device, opened.sparse_attention)

@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from dfm import encoders
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Density
-from dfm.encoders.sources import MODEL_INDEX, NOTES, Component, canonical, fetch, read_json
+from dfm.encoders.sources import MODEL_INDEX, NOTES, Component, canonical, fetch
 from dfm.errors import UserError
+from dfm.formats import parse_record
 from dfm.models.architecture import Architecture
 from dfm.models.build import Weights
 from dfm.sampling.prompts import Size
@@ -32,6 +33,7 @@ class Notes(BaseModel):
     fps: float
     sparse_attention: dict[str, Density] = {}
     """The density of each transformer that needs sparse attention, which stock Diffusers does not have."""
+    empty_caption_is_zeros: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,12 @@ class Model:
     experts: dict[str, Callable[[], Weights]] = field(repr=False)  # by pipeline component, the noisiest first
     boundary: float | None = None  # the noise level below which a second expert takes over
     sparse_attention: dict[str, float] = field(default_factory=dict)  # the density of each expert that is not dense
+    empty_caption_is_zeros: bool = False
 
     def with_encoders(self, vae: str | Path | None, text_encoder: str | Path | None) -> Self:
         """Find encoders in other places. They are checked against the recorded ones when they are loaded."""
+        if vae and self.encoders.image_width and not (fetch(str(vae)) / "image_encoder").is_dir():
+            raise UserError(f"{vae} has no image_encoder, which this model finds beside its VAE; name a whole pipeline")
         places = {"vae": vae, "text_encoder": text_encoder}
         changes = {name: canonical(place) for name, place in places.items() if place}
         return replace(self, encoders=self.encoders.model_copy(update=changes))
@@ -64,19 +69,15 @@ def open_model(source: str | Path, step: int | None = None, ema: bool = False) -
 
 def _from_pipeline(source: str) -> Model:
     architecture, origin = resolve_pretrained(source)
-    spec, size, sparse = encoders.describe(source, fingerprints=False), DEFAULT_SIZE, {}
+    spec = encoders.describe(source, fingerprints=False)
+    notes = Notes(size=DEFAULT_SIZE, fps=spec.fps)
     if (file := fetch(source) / NOTES).is_file():
-        try:
-            notes = Notes.model_validate(read_json(file))
-        except ValidationError:
-            raise UserError(
-                f"{file} is damaged; delete it, and give sizes with --height, --width and --frames"
-            ) from None
-        size, sparse = notes.size, notes.sparse_attention
+        notes = parse_record(Notes, file.read_bytes(), file, "delete it, and give --height, --width and --frames")
     if not origin.objective:
         raise UserError(f"{source} has no scheduler/scheduler_config.json; download or export it again")
     scheduler = scheduler_of(origin, origin.objective)
-    return Model(architecture, spec, scheduler, size, _stored_experts(origin), origin.boundary, sparse)
+    experts, zeros = _stored_experts(origin), notes.empty_caption_is_zeros
+    return Model(architecture, spec, scheduler, notes.size, experts, origin.boundary, notes.sparse_attention, zeros)
 
 
 def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
@@ -91,12 +92,13 @@ def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
     sparse = {}
     for run in runs:
         record, checkpoint = run.record(), run.checkpoint(step)
-        if ema and not checkpoint.record.ema:
-            raise UserError(f"{run.path} kept no EMA; leave out --ema, or train with ema.decay")
+        checkpoint.location(ema)  # refuses a missing EMA before anything loads
         trained[record.origin.component] = partial(run_weights, run, checkpoint.step, ema)
         if checkpoint.record.attention_density < 1:
             sparse[record.origin.component] = checkpoint.record.attention_density
     origin, spec = record.origin, encoders_of(record)
     experts = _stored_experts(origin) | trained if origin.boundary else trained  # a run of one expert keeps the other
     size, scheduler = Size.of_grid(record.longest, spec), scheduler_of(origin, record.objective)
-    return Model(record.architecture, spec, scheduler, size, experts, origin.boundary, sparse)
+    return Model(
+        record.architecture, spec, scheduler, size, experts, origin.boundary, sparse, record.empty_caption_is_zeros
+    )

@@ -15,7 +15,6 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from dfm import ranks
-from dfm.errors import UserError
 from dfm.megatron.optimizer import MOMENTS, ShardedAdamW
 from dfm.models.build import Weights
 from dfm.training.run_folder import Checkpoint, Location
@@ -28,11 +27,7 @@ _MOMENTS = {key: Location(storage="dcp", prefix=f"{_ADAM.prefix}{key}.") for key
 
 def save(optimizer: ShardedAdamW, folder: Path) -> None:
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead pins that much host memory for good
-    try:
-        dcp.save({}, storage_writer=writer, planner=_PiecePlanner(list(_pieces(optimizer))))
-    except dcp.CheckpointException as error:  # every rank gets it, whichever one failed
-        cause, _ = next(iter(error.failures.values()))
-        raise UserError(f"could not write {folder} ({cause}); make room, then run the same command to resume") from None
+    dcp.save({}, storage_writer=writer, planner=_PiecePlanner(list(_pieces(optimizer))))
 
 
 def load(optimizer: ShardedAdamW, checkpoint: Checkpoint, frozen: Weights) -> None:

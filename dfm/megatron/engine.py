@@ -82,10 +82,8 @@ class Training(Callback):
         job, number = self.job, self.step.number
         todo = job.finish_step(self.step, context.grad_norm, self.lr)
         if todo.save:
-            assert job.folder
-            checkpoint.save(self.optimizer, job.folder.checkpoint_path(number))
-            ema = None if self.optimizer.ema is None else checkpoint.EMA
-            job.commit_checkpoint(number, weights=checkpoint.WEIGHTS, ema=ema)
+            with job.saving(number, checkpoint.WEIGHTS, checkpoint.EMA) as folder:
+                checkpoint.save(self.optimizer, folder)
         if todo.evaluate:
             self.optimizer.gather_weights()
             job.evaluate(number, partial(self.stage.predict, self.wrapped), self.stage.model.parallel, *self.data_rank)

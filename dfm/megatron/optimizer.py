@@ -16,7 +16,7 @@ from dfm.megatron.shards import Shard
 from dfm.megatron.stage import Stage
 from dfm.models.build import Weights
 from dfm.training.muon import Muon, Place, Tensors, takes_muon
-from dfm.training.optimization import decays
+from dfm.training.optimization import clip_divisor, decays
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -120,8 +120,7 @@ class ShardedAdamW(ChainedOptimizer):
         finite = norm.isfinite()
         # The fused kernel itself divides by `grad_scale`, and does nothing at all where `found_inf` is set.
         self.adamw.found_inf = (~finite).float()
-        if self.config.clip_grad:
-            self.adamw.grad_scale = ((norm + 1e-6) / self.config.clip_grad).clamp(min=1)
+        self.adamw.grad_scale = clip_divisor(norm, self.config.clip_grad)
         if self.muon:
             self._step_matrices(self.muon, norm)
         self.step_with_ready_grads()

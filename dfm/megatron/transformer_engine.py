@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from dfm.errors import UserError
-from dfm.models.plan import LinearKind
+from dfm.models.plan import LinearKind, own_widths
 
 TOKEN_MULTIPLE = 128
 """Every FP8 recipe, and the overlap's buffers, take a rank's tokens in multiples of this."""
@@ -76,11 +76,5 @@ class RowLinear(TERowParallelLinear):
 
 def linear(config: TransformerConfig, kind: LinearKind, inputs: int, outputs: int) -> nn.Module:
     ranks = config.tensor_model_parallel_size
-    widths = (inputs, outputs // ranks) if kind == "column" else (inputs // ranks, outputs)
-    multiple = get_fp8_align_size(config.fp8_recipe) if config.fp8 else 1
-    if any(width % multiple for width in widths):
-        raise UserError(
-            f"model.fp8 needs widths that are multiples of {multiple} on each tensor-parallel rank, "
-            f"and one linear is {widths[0]} x {widths[1]}; change the widths, or unset model.fp8"
-        )
+    widths = own_widths(kind, inputs, outputs, ranks, get_fp8_align_size(config.fp8_recipe) if config.fp8 else 1)
     return RowLinear(config, inputs, outputs) if kind == "row" and ranks > 1 else LocalLinear(config, *widths)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dfm.errors import UserError
 from dfm.ops.parallel import Parallel, local
 
 type LinearKind = Literal["column", "row"]
@@ -40,14 +41,22 @@ def _within_block(name: str) -> str:
     return name.split(".", 2)[-1] if name.startswith("blocks.") else ""
 
 
+def own_widths(kind: LinearKind, inputs: int, outputs: int, ranks: int, fp8_multiple: int = 1) -> tuple[int, int]:
+    """A linear's input and output widths on each tensor-parallel rank."""
+    widths = (inputs, outputs // ranks) if kind == "column" else (inputs // ranks, outputs)
+    if any(width % fp8_multiple for width in widths):
+        raise UserError(
+            f"model.fp8 needs widths that are multiples of {fp8_multiple} on each tensor-parallel rank, "
+            f"and one linear is {widths[0]} x {widths[1]}; change the widths, or unset model.fp8"
+        )
+    return widths
+
+
 class SplitLinear(nn.Linear):
     """A planned linear for engines that bring none of their own."""
 
     def __init__(self, parallel: Parallel, kind: LinearKind, in_features: int, out_features: int) -> None:
-        if kind == "column":
-            super().__init__(in_features, out_features // parallel.tp_size)
-        else:
-            super().__init__(in_features // parallel.tp_size, out_features)
+        super().__init__(*own_widths(kind, in_features, out_features, parallel.tp_size))
         self.parallel, self.kind = parallel, kind
 
     def forward(self, x: Tensor) -> Tensor:

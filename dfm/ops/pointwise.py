@@ -5,7 +5,7 @@ S is tokens, B the rows of a modulation table, H heads and D the head size. `own
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def modulate(x: Tensor, shift: Tensor, gain: Tensor, owners: Tensor, eps: float) -> Tensor:
@@ -40,6 +40,12 @@ def norm_rope(
         cos, sin = rotation[:, None].unbind(3)
         y = torch.stack([even * cos - odd * sin, even * sin + odd * cos], 3).flatten(2)
     return y.to(x.dtype)
+
+
+def precise_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    """Keeps an fp32 input in fp32 when the weights are bf16."""
+    dtype = torch.promote_types(x.dtype, linear.weight.dtype)
+    return F.linear(x.to(dtype), linear.weight.to(dtype), None if linear.bias is None else linear.bias.to(dtype))
 
 
 def gelu(x: Tensor) -> Tensor:

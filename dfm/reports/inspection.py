@@ -6,7 +6,6 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 
 from dfm.data.blend import Blend, names_metadataset
@@ -14,12 +13,12 @@ from dfm.data.manifest import SKIPPED, parse_skipped
 from dfm.data.packing import count_packs
 from dfm.data.prepared import PreparedDataset
 from dfm.errors import UserError
-from dfm.training.experts import EXPERTS, holds_experts
+from dfm.grid import token_count, token_counts
+from dfm.training.experts import holds_experts, started_runs
 from dfm.training.run_folder import VALIDATION, RunFolder
 
 type Facts = dict[str, Any]
 
-_LATENTS_PER_TOKEN = 4  # the volume of `dfm.pack.PATCH`
 _RECENT_STEPS = 20
 
 
@@ -28,12 +27,11 @@ def inspect(path: str | Path, pack_tokens: int | None = None) -> Facts:
 
     A dataset's packs hold `pack_tokens`, by default those of its longest sample.
     """
-    folders = [Path(path, name) for name in EXPERTS] if holds_experts(Path(path)) else [Path(path)]
-    if runs := [run for run in map(RunFolder, folders) if run.exists]:
+    if runs := started_runs(folder := Path(path).expanduser()):
         if pack_tokens:
             raise UserError(f"{path} is a run, and --pack-tokens is for datasets; leave it out")
         facts = list(map(_run, runs))
-        return {"kind": "experts", "path": str(path), "parts": facts} if holds_experts(Path(path)) else facts[0]
+        return {"kind": "experts", "path": str(path), "parts": facts} if holds_experts(folder) else facts[0]
     blend = Blend.open(path)
     if not names_metadataset(str(path)):
         return _dataset(blend.reference, pack_tokens)
@@ -46,7 +44,7 @@ def _dataset(dataset: PreparedDataset, pack_tokens: int | None) -> Facts:
     manifest, encoders = dataset.manifest, dataset.manifest.encoders
     rows = np.concatenate([index.rows for index in dataset.indexes.values()])
     shapes = rows["shape"][:, 1:].astype(np.int64)  # [samples, 3]: T, H, W
-    tokens = shapes.prod(axis=1) // _LATENTS_PER_TOKEN
+    tokens = token_counts(shapes)
     pack_tokens = pack_tokens or int(tokens.max())
     if pack_tokens < tokens.max():
         raise UserError(f"{dataset.location} has a sample of {tokens.max()} tokens; raise --pack-tokens to that")
@@ -68,7 +66,7 @@ def _dataset(dataset: PreparedDataset, pack_tokens: int | None) -> Facts:
                 "frames": (time - 1) * encoders.time_stride + 1,
                 "height": height * encoders.space_stride,
                 "width": width * encoders.space_stride,
-                "tokens": time * height * width // _LATENTS_PER_TOKEN,
+                "tokens": token_count((time, height, width)),
                 "samples": count,
             }
             for (time, height, width), count in Counter(zip(*shapes.T.tolist(), strict=True)).most_common()
@@ -97,10 +95,7 @@ def _skipped(dataset: PreparedDataset) -> list[dict[str, str]]:
 
 def _run(run: RunFolder) -> Facts:
     record, steps = run.record(), run.lines()
-    try:
-        train_iters = yaml.safe_load(run.config_file.read_bytes())["train"]["train_iters"]
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(f"{run.config_file} is missing or damaged; resume the run to write it again") from None
+    train_iters = run.settings()["train.train_iters"]
     step = steps[-1]["step"] if steps else 0
     step_time = median(line["step_time_s"] for line in steps[-_RECENT_STEPS:]) if steps else None
     return {

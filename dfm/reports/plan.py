@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dfm.config.checks import check, data_parallel_size
 from dfm.config.schema import Config
 from dfm.errors import UserError
+from dfm.grid import token_counts
 from dfm.models.architecture import Architecture
 from dfm.reports.plan_generation import Generation, generation_memory
 from dfm.reports.plan_speed import GPUS, Flops, Gpu, Traffic, count_flops, count_traffic, step_seconds
@@ -58,7 +59,7 @@ def plan(config: Config, gpus: int, gpu: str = "h100", gpu_memory_gib: float | N
         model = model.model_copy(update={"pretrained": str(load)})
     architecture, origin = resolve_model(model)
     architecture, shapes = _with_data(config, architecture, is_new=not origin.named)
-    lengths = shapes.prod(axis=1) // 4
+    lengths = token_counts(shapes)
     check_divisible(config.model, architecture)
     data_parallel_size(config, gpus)
     share = Share.of(config, architecture, gpus, lengths, fused=config.model.compile is not False)
@@ -84,9 +85,6 @@ def _device(gpus: int, gpu: str, memory_gib: float | None) -> Gpu:
 def _with_data(config: Config, architecture: Architecture, is_new: bool) -> tuple[Architecture, NDArray[np.int64]]:
     """The architecture as the run would have it, and the latent T, H, W of each sample."""
     if not config.dataset.path:
-        for shape in config.dataset.mock_shapes:
-            if shape[1] % 2 or shape[2] % 2:
-                raise UserError(f"dataset.mock_shapes has {list(shape)}; make its latent height and width even")
         return architecture, np.array(config.dataset.mock_shapes)
     from dfm.data.blend import Blend
 
@@ -143,9 +141,9 @@ def _overridden(config: Config, values: dict[str, Any]) -> tuple[dict[str, Any],
     changes = {}
     for key, value in values.items():
         name, _, field = key.partition(".")
-        if getattr(section := getattr(config, name), field) != value:
+        if getattr(getattr(config, name), field) != value:
             changes[key] = value
-            config = config.model_copy(update={name: section.model_copy(update={field: value})})
+            config = config.updated(name, **{field: value})
     return changes, config
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dfm.config.encoders import MAX_TEXT_TOKENS, TILE_ABOVE
+from dfm.grid import token_count
 from dfm.models.architecture import Architecture
-from dfm.sampling.prompts import Size
+from dfm.sampling.prompts import PACK_TOKENS, Size
 
 UMT5_PARAMETERS = 5_680_910_336
-_CAPTION_TOKENS = 512
-SHARED_PASS_TOKENS = 32768  # `dfm.sampling.denoise.PACK_TOKENS`
-TILE_ABOVE, _TILE = 720 * 1280, 256 * 256  # as in `dfm.encoders.vae`, and Diffusers' tile
+_TILE = 256 * 256  # Diffusers'
 
 
 class _Vae(NamedTuple):
@@ -35,7 +35,7 @@ class Generation:
 def generation_memory(architecture: Architecture, latent_shape: tuple[int, int, int]) -> Generation:
     """For one guided clip in bf16. The encoders are counted only where the model takes Wan's."""
     time, height, width = latent_shape
-    tokens = time * height * width // 4
+    tokens = token_count(latent_shape)
     denoising = {"denoising": _denoising(architecture, tokens)}
     vae = _WAN_VAES.get(architecture.latent_channels)
     if not vae or (architecture.family, architecture.text_width) != ("wan", 4096):
@@ -47,8 +47,8 @@ def generation_memory(architecture: Architecture, latent_shape: tuple[int, int, 
 def _denoising(architecture: Architecture, tokens: int) -> float:
     width, layers = architecture.hidden_size, architecture.num_layers
     weights = layers * architecture.block_parameters + architecture.outer_parameters
-    in_a_pass = 2 * tokens if 2 * tokens <= SHARED_PASS_TOKENS else tokens
-    keys_and_values = 2 * layers * 2 * _CAPTION_TOKENS * width  # of the prompt and of the negative prompt
+    in_a_pass = 2 * tokens if 2 * tokens <= PACK_TOKENS else tokens
+    keys_and_values = 2 * layers * 2 * MAX_TEXT_TOKENS * width  # of the prompt and of the negative prompt
     return 2 * (weights + keys_and_values + in_a_pass * (2 * architecture.ffn_hidden_size + 3 * width))
 
 

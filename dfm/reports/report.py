@@ -4,19 +4,18 @@ import base64
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from dfm.errors import UserError
 from dfm.reports import report_curves as curves
 from dfm.reports.report_curves import History, Metric
-from dfm.training.experts import EXPERTS, holds_experts
+from dfm.training.experts import started_runs
 from dfm.training.run_folder import METRICS, RunFolder
 
 SAMPLED_STEPS = 4
@@ -38,7 +37,7 @@ def report(runs: Sequence[str | Path], out: str | Path) -> Path:
         raise UserError(f"cannot write a report to {out}; name a file that ends in .html")
     named = _find_runs(runs)
     histories = [History.read(run, name) for name, run in named.items()]
-    settings = [_settings(run) for run in named.values()]
+    settings = [{key: _as_text(value) for key, value in run.settings().items()} for run in named.values()]
     rows = {key: [own.get(key, "") for own in settings] for own in settings for key in own}
 
     templates = Environment(loader=PackageLoader("dfm.reports", ""), autoescape=True, undefined=StrictUndefined)
@@ -66,10 +65,9 @@ def _find_runs(paths: Sequence[str | Path]) -> dict[str, RunFolder]:
         raise UserError("there is no run to report on; name at least one run folder")
     folders = []
     for path in (Path(path).expanduser() for path in paths):
-        experts = [path / name for name in EXPERTS if RunFolder(path / name).exists] if holds_experts(path) else []
-        for folder in experts or [path]:
-            RunFolder(folder).record()
-            folders.append(Path(os.path.normpath(folder.absolute())))
+        for run in started_runs(path) or [RunFolder(path)]:
+            run.record()
+            folders.append(Path(os.path.normpath(run.path.absolute())))
     root = os.path.commonpath([folder.parent for folder in folders])
     return {str(folder.relative_to(root)): RunFolder(folder) for folder in folders}
 
@@ -102,19 +100,8 @@ def _data_url(content: bytes, kind: str) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _settings(run: RunFolder) -> dict[str, str]:
-    try:
-        return dict(_flatten(dict(yaml.safe_load(run.config_file.read_bytes()))))
-    except (OSError, yaml.YAMLError, TypeError, ValueError):
-        raise UserError(f"{run.config_file} is missing or damaged; resume the run to write it again") from None
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _samples_by_prompt(runs: dict[str, RunFolder]) -> dict[str, dict[str, list[_Sample]]]:

@@ -32,10 +32,10 @@ class Clip:
 
 
 def encode_prompts(
-    prompts: Sequence[Prompt], sizes: Sequence[Size], spec: EncoderSpec, text_on_cpu: bool = False
+    prompts: Sequence[Prompt], sizes: Sequence[Size], spec: EncoderSpec, empty_is_zeros: bool, text_on_cpu: bool = False
 ) -> list[Clip]:
-    """Call on every rank. Rank 0 alone loads the encoders."""
-    shared = [_encode(prompts, sizes, spec, text_on_cpu) if ranks.rank() == 0 else []]
+    """Call on every rank. Rank 0 alone loads the encoders. The empty prompt is what the model was trained on."""
+    shared = [_encode(prompts, sizes, spec, empty_is_zeros, text_on_cpu) if ranks.rank() == 0 else []]
     release_memory()
     if ranks.world_size() > 1:
         dist.broadcast_object_list(shared)
@@ -63,11 +63,15 @@ def open_image(path: Path) -> "Image":
         raise UserError(f"cannot use the image {path} ({error}); give a whole PNG, JPEG or WebP file") from None
 
 
-def _encode(prompts: Sequence[Prompt], sizes: Sequence[Size], spec: EncoderSpec, text_on_cpu: bool) -> list[Clip]:
+def _encode(
+    prompts: Sequence[Prompt], sizes: Sequence[Size], spec: EncoderSpec, empty_is_zeros: bool, text_on_cpu: bool
+) -> list[Clip]:
     vae_source, text_source = encoders.require_unchanged(spec)
     captions = sorted({text for prompt in prompts for text in (prompt.prompt, prompt.negative_prompt or "")})
     encoded = encoders.load_text_encoder(text_source, "cpu" if text_on_cpu else ranks.device()).encode(captions)
     texts = dict(zip(captions, encoded, strict=True))
+    if empty_is_zeros:
+        texts[""] = torch.zeros_like(encoded[0][:1])
     clips = []
     for number, (prompt, size) in enumerate(zip(prompts, sizes, strict=True)):
         # The draw of a Diffusers pipeline that is given a CPU generator with this seed.

@@ -1,6 +1,5 @@
 """Denoise clips of any sizes together, in packs."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,13 +8,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dfm.diffusion.samplers import Sampler, guide, is_guided
+from dfm.grid import token_count
 from dfm.models.layout import Inputs
 from dfm.ops.parallel import Parallel
-from dfm.pack import Pack, token_grid
+from dfm.pack import Pack
 from dfm.sampling.clips import Clip
-
-PACK_TOKENS = 32768
-"""Enough to keep a GPU busy. A longer clip has a pack to itself."""
+from dfm.sampling.prompts import PACK_TOKENS
 
 
 @dataclass(frozen=True)
@@ -88,4 +86,4 @@ class Denoiser:
 
 
 def _tokens(clip: Clip) -> int:
-    return math.prod(token_grid(clip.sample.latents.shape))
+    return token_count(clip.sample.latents.shape)

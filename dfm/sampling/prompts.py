@@ -9,8 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from dfm.config.encoders import EncoderSpec
 from dfm.errors import UserError
+from dfm.grid import PATCH
 
-_PATCH_SIDE = 2
+PACK_TOKENS = 32768
+"""Clips are denoised in packs of this many, which keep a GPU busy. A longer clip has a pack to itself."""
 
 
 class Size(NamedTuple):
@@ -48,7 +50,7 @@ class Size(NamedTuple):
 
 
 def _token_side(encoders: EncoderSpec) -> int:
-    return _PATCH_SIDE * encoders.space_stride
+    return PATCH[1] * encoders.space_stride
 
 
 class Prompt(BaseModel):

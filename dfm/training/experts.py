@@ -17,12 +17,16 @@ def holds_experts(folder: Path) -> bool:
     return not RunFolder(folder).exists and any(RunFolder(folder / name).exists for name in EXPERTS)
 
 
+def started_runs(folder: Path) -> list[RunFolder]:
+    """The run that a folder is, those of the experts that it holds, or none."""
+    folders = [folder / name for name in EXPERTS] if holds_experts(folder) else [folder]
+    return [run for run in map(RunFolder, folders) if run.exists]
+
+
 def runs_in(folder: Path) -> list[RunFolder]:
-    """The run that a folder is, the two that it holds, or none."""
-    if not holds_experts(folder):
-        return [RunFolder(folder)] if RunFolder(folder).exists else []
-    runs = [RunFolder(folder / name) for name in EXPERTS]
-    for run, other in zip(runs, reversed(runs), strict=True):
-        if not run.exists:
-            raise UserError(f"{folder} has no {run.path.name} expert yet; finish its training, or name {other.path}")
+    """The same, where they make up a whole model."""
+    runs = started_runs(folder)
+    if holds_experts(folder) and len(runs) == 1:
+        (missing,) = EXPERTS.keys() - {runs[0].path.name}
+        raise UserError(f"{folder} has no {missing} expert yet; finish its training, or name {runs[0].path}")
     return runs

@@ -1,19 +1,22 @@
 """All of a training run but the engine. An engine asks for a model and for steps, and reports each step back."""
 
 import math
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple, Self
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
 
 from dfm import ranks
 from dfm.config.load import dump_config
@@ -58,10 +61,10 @@ class Job(ExitStack):
         self.first_step = self.resume.step + 1 if self.resume else 1
         self.device = ranks.device()
         self.dtype = torch.bfloat16 if self.config.precision == "bf16" else torch.float32
-        self.fused = should_fuse(
-            self.config.model.compile, self.device, self.architecture.hidden_size, setup.loader.pack_tokens
-        )
-        capacity = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else math.inf
+        # Ranks that rebuilt or recomputed different things would wait for each other in different collectives.
+        width, tokens = self.architecture.hidden_size, setup.loader.pack_tokens
+        self.fused = ranks.least(should_fuse(self.config.model.compile, self.device, width, tokens))
+        capacity = ranks.least(torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else math.inf)
         share = Share.of(self.config, self.architecture, ranks.world_size(), setup.source.train.lengths, self.fused)
         self.recomputation = memory.least_recomputation(share, capacity)
         self.previews = Previews(setup) if self.config.samples.prompts else None
@@ -204,15 +207,31 @@ class Job(ExitStack):
             _barrier()  # or the wait for rank 0 would count towards the next step's time
         self._lap()
 
-    def commit_checkpoint(self, step: int, weights: Location, ema: Location | None) -> None:
-        """Call on every rank once it has written its part."""
+    @contextmanager
+    def saving(self, step: int, weights: Location, ema: Location) -> Iterator[Path]:
+        """The folder for every rank to write its part of a checkpoint in. It counts once they all have."""
         assert self.folder
+        path = self.folder.checkpoint_path(step)
+        try:
+            yield path
+        except (CheckpointException, OSError) as error:  # every rank gets the first kind, whichever one failed
+            cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
+            raise UserError(
+                f"could not write {path}, on a disk with {shutil.disk_usage(self.folder.path).free / 1e9:.1f} GB free "
+                f"({str(cause).splitlines()[0]}); make room, and the same command resumes from the last checkpoint"
+            ) from None
         _barrier()
         if ranks.rank() == 0:
             density = attention_density(self.config, step)
-            record = CheckpointRecord(step=step, stamp=uuid4().hex, weights=weights, ema=ema, attention_density=density)
+            record = CheckpointRecord(
+                step=step,
+                stamp=uuid4().hex,
+                weights=weights,
+                ema=ema if self.record.ema else None,
+                attention_density=density,
+            )
             self.folder.commit(record, keep=self.config.checkpoint.most_recent_k)
-            self.say(f"step {step}: saved {self.folder.checkpoint_path(step)}")
+            self.say(f"step {step}: saved {path}")
         _barrier()
         self._lap()
 

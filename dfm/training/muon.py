@@ -19,6 +19,7 @@ from torch.optim import _muon as torch_muon
 from dfm import ranks
 from dfm.config.schema import OptimizerConfig
 from dfm.models.packed import PackedModel, Region
+from dfm.training.optimization import clip_divisor
 
 _ITERATION = {
     "ns_coefficients": (torch_muon.DEFAULT_A, torch_muon.DEFAULT_B, torch_muon.DEFAULT_C),
@@ -81,9 +82,9 @@ class Muon:
     @torch.no_grad()
     def step(self, shards: Mapping[str, Tensors], norm: Tensor, lr: float) -> None:
         """Call on every rank. `norm` is that of all the model's gradients: it clips them, or else skips the step."""
-        if not math.isfinite(total := norm.item()):
+        if not norm.isfinite():
             return
-        clipping = min(1.0, self.config.clip_grad / (total + 1e-6)) if self.config.clip_grad else 1.0
+        clipping = 1 / clip_divisor(norm, self.config.clip_grad).item()
         for matrices in self.rounds:
             self._round(matrices, shards, clipping, lr)
 

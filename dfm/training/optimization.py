@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from dfm.config.schema import Config
 
 
@@ -22,6 +24,11 @@ def learning_rate(config: Config, step: int) -> float:
 def decays(name: str, shape: Sequence[int]) -> bool:
     """Whether a parameter has weight decay: Megatron's rule, which spares biases and norm gains."""
     return len(shape) > 1 and not name.endswith(".bias")
+
+
+def clip_divisor(norm: Tensor, clip_grad: float) -> Tensor:
+    """What gradients of this norm are divided by."""
+    return ((norm + 1e-6) / (clip_grad or math.inf)).clamp(min=1)
 
 
 def ema_decay(config: Config, step: int) -> float:

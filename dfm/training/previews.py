@@ -49,7 +49,7 @@ class Previews:
         self.suffix = ".mp4" if size.frames > 1 else ".png"
         self.sampler = build_sampler(scheduler_of(record.origin, record.objective), self.settings.steps)
         prompts = [Prompt(prompt=text, seed=number) for number, text in enumerate(self.settings.prompts)]
-        self.clips = encode_prompts(prompts, [size] * len(prompts), self.encoders)
+        self.clips = encode_prompts(prompts, [size] * len(prompts), self.encoders, record.empty_caption_is_zeros)
 
     def begin(self, first_step: int) -> None:
         """Call on rank 0. Like its metrics, an interrupted run's samples since its last checkpoint are forgotten."""

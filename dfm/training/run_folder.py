@@ -12,17 +12,20 @@ checkpoints/iter_N/keep         if present, the checkpoint is never pruned
 import json
 import os
 import shutil
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, JsonValue, ValidationError
+import yaml
+from pydantic import BaseModel, JsonValue
 
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Engine, ObjectiveName, OptimizerName
 from dfm.errors import UserError
 from dfm.files import only_writer, write_whole
+from dfm.formats import parse_record
 from dfm.models.families import AnyArchitecture
 
 FORMAT_VERSION = 1
@@ -67,6 +70,21 @@ class RunRecord(_Versioned):
     longest: tuple[int, int, int]  # the token grid of the dataset's longest sample
     data: dict[str, JsonValue]  # what decides which samples a step gets, by config key
     optimizer: OptimizerName = "adam"
+    empty_caption_is_zeros: bool = False  # as in data that was imported without its text encoder
+    home: Path | None = None  # where the run folder was when this was written
+
+    def moved_to(self, home: Path) -> Self:
+        """A project may move as a whole, so a folder that is gone is sought in its old place relative to the run."""
+
+        def followed[T: BaseModel](part: T, *names: str) -> T:
+            for name in names:
+                if self.home and (old := getattr(part, name)) and Path(old).is_absolute() and not Path(old).exists():
+                    new = (home / os.path.relpath(old, self.home)).resolve()
+                    part = part.model_copy(update={name: type(old)(new)}) if new.exists() else part
+            return part
+
+        origin, encoders = followed(self.origin, "pipeline", "run"), followed(self.encoders, "vae", "text_encoder")
+        return self.model_copy(update={"origin": origin, "encoders": encoders, "home": home})
 
 
 class Location(BaseModel):
@@ -94,6 +112,11 @@ class Checkpoint:
     def step(self) -> int:
         return self.record.step
 
+    def location(self, ema: bool) -> Location:
+        if location := self.record.ema if ema else self.record.weights:
+            return location
+        raise UserError(f"{self.path.parent.parent} kept no EMA; leave out --ema, or train with ema.decay")
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -110,7 +133,15 @@ class RunFolder:
     def record(self) -> RunRecord:
         if not self.exists:
             raise UserError(f"{self.path} is not a run folder, as it has no {_RECORD}; check the path")
-        return _parse(RunRecord, self.path / _RECORD)
+        return _parse(RunRecord, self.path / _RECORD).moved_to(self.path.resolve())
+
+    def settings(self) -> dict[str, Any]:
+        """The resolved config, by dotted key."""
+        with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+            settings = dict(_flatten(dict(yaml.safe_load(self.config_file.read_bytes()))))
+            if "train.train_iters" in settings:
+                return settings
+        raise UserError(f"{self.config_file} is missing or damaged; resume the run to write it again")
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"iter_{step:07d}"
@@ -164,6 +195,7 @@ class RunFolder:
             base = RunFolder(record.origin.run).checkpoint_path(record.origin.step)
             if os.access(base, os.W_OK):  # adapters are useless without it, and its own run may go on and prune it
                 (base / _KEEP).touch()
+        record = record.model_copy(update={"home": self.path.resolve()})
         write_whole(self.path / _RECORD, record.model_dump_json(indent=2).encode())
         write_whole(self.config_file, config_text.encode())
         for name in (METRICS, VALIDATION):
@@ -190,10 +222,9 @@ class RunFolder:
 
 
 def _parse[T: _Versioned](kind: type[T], file: Path) -> T:
-    content = file.read_bytes()
-    try:
-        if (version := _Versioned.model_validate_json(content).format_version) > FORMAT_VERSION:
-            raise UserError(f"{file} has format {version}, which is newer than this dfm; upgrade dfm")
-        return kind.model_validate_json(content)
-    except ValidationError:
-        raise UserError(f"{file} is damaged or not dfm's; restore it from a copy") from None
+    return parse_record(kind, file.read_bytes(), file, "restore it from a copy")
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]

@@ -1,18 +1,18 @@
 """Everything that is decided before a run starts, and every refusal that needs its data or its folder."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dfm import encoders
 from dfm.config.checks import data_parallel_size
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import Config
-from dfm.data.loader import Loader, Source, open_source
+from dfm.data.loader import Loader
+from dfm.data.source import Source, open_source
 from dfm.errors import UserError
 from dfm.models.architecture import Architecture
-from dfm.training.experts import EXPERTS, expert_name, holds_experts
-from dfm.training.origin import check_divisible, resolve_model, resolve_pretrained
+from dfm.training.experts import expert_name
+from dfm.training.origin import check_divisible, resolve_model
 from dfm.training.run_folder import Checkpoint, Origin, RunFolder, RunRecord
 
 _BATCH_KEY = "train.global_batch_size"
@@ -27,60 +27,17 @@ class Setup:
     resume: Checkpoint | None
 
 
-def updated(config: Config, section: str, **values: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
-
-
-def runs_of(config: Config) -> list[Config]:
-    """The config itself or, for a model of two experts, one for each, whose run folder lies within the given one."""
-    save = config.checkpoint.save
-    if save and RunFolder(save).exists:
-        return [config]
-    experts = [config.model.expert] if config.model.expert else _experts_to_train(config)
-    if save and holds_experts(save) and not experts:
-        raise UserError(
-            f"checkpoint.save={save} holds the runs of two experts, and the model has one; name a new folder"
-        )
-    return [_for_expert(config, name) for name in experts] or [config]
-
-
-def _experts_to_train(config: Config) -> list[str]:
-    save, load = config.checkpoint.save, config.checkpoint.load
-    if save and all(RunFolder(save / name).exists for name in EXPERTS):
-        return list(EXPERTS)
-    source = str(load) if load and (holds_experts(load) or RunFolder(load).exists) else config.model.pretrained
-    if not source:
-        return []
-    if (run := RunFolder(Path(source).expanduser())).exists:
-        origin = run.record().origin
-        return [expert_name(origin.component)] if origin.boundary else []
-    return list(EXPERTS) if holds_experts(run.path) or resolve_pretrained(source)[1].boundary else []
-
-
-def _for_expert(config: Config, name: str) -> Config:
-    save, load, logger = config.checkpoint.save, config.checkpoint.load, config.logger
-    if load and not RunFolder(load).exists:
-        load /= name
-    config = updated(updated(config, "model", expert=name), "checkpoint", save=save and save / name, load=load)
-    return updated(
-        config,
-        "logger",
-        tensorboard_dir=logger.tensorboard_dir and logger.tensorboard_dir / name,
-        wandb_exp_name=logger.wandb_exp_name and f"{logger.wandb_exp_name}-{name}",
-    )
-
-
 def set_up(config: Config, world_size: int) -> Setup:
     resumed = _run_to_resume(config)
     previous = resumed.record() if resumed else None
     if previous and not config.train.global_batch_size:
-        config = updated(config, "train", global_batch_size=previous.data[_BATCH_KEY])
+        config = config.updated("train", global_batch_size=previous.data[_BATCH_KEY])
     data_ranks = data_parallel_size(config, world_size)
     batch_size = config.train.global_batch_size or data_ranks
 
     architecture, origin = _model(config, previous)
     objective = config.diffusion.objective or origin.objective or architecture.default_objective
-    config = updated(config, "diffusion", objective=objective)
+    config = config.updated("diffusion", objective=objective)
     check_divisible(config.model, architecture)
     source = open_source(config.dataset, architecture.mock_encoders())
     if origin.pipeline or origin.run:
@@ -112,6 +69,7 @@ def set_up(config: Config, world_size: int) -> Setup:
         ema=config.ema.decay is not None,
         longest=source.longest,
         optimizer=config.optimizer.optimizer,
+        empty_caption_is_zeros=not source.empty_text.any(),
         data={
             "the dataset's fingerprint": source.fingerprint,
             _BATCH_KEY: batch_size,
@@ -121,8 +79,8 @@ def set_up(config: Config, world_size: int) -> Setup:
     )
     if resumed and previous:
         _refuse_changes(resumed, previous, record)
-    config = updated(config, "train", global_batch_size=batch_size)
-    config = updated(config, "dataset", task_encoder_seq_length=loader.pack_tokens)
+    config = config.updated("train", global_batch_size=batch_size)
+    config = config.updated("dataset", task_encoder_seq_length=loader.pack_tokens)
     return Setup(config, record, source, loader, resumed.checkpoint() if resumed else None)
 
 

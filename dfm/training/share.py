@@ -8,10 +8,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dfm.config.encoders import CLIP_TOKENS, MAX_TEXT_TOKENS
 from dfm.config.schema import Config
 from dfm.models.architecture import Architecture
-
-_CAPTION_TOKENS, _IMAGE_TOKENS = 512, 257
 
 
 class Lengths(NamedTuple):
@@ -142,6 +141,6 @@ class Share:
     def context(self) -> float:
         """A pack's captions and images at the model's width. Real captions count as long as they can be."""
         dataset, architecture = self.config.dataset, self.architecture
-        rows = _CAPTION_TOKENS if dataset.path else dataset.mock_text_tokens
-        rows += _IMAGE_TOKENS * bool(architecture.image_width)
+        rows = MAX_TEXT_TOKENS if dataset.path else dataset.mock_text_tokens
+        rows += CLIP_TOKENS * bool(architecture.image_width)
         return self.element * architecture.hidden_size * rows * max(1, self.pack_tokens // self.lengths.median)

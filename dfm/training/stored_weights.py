@@ -26,8 +26,6 @@ from dfm.errors import UserError
 from dfm.models.packed import Region
 from dfm.training.run_folder import Location
 
-__all__ = ["Location", "SafeReader", "StoredWeights"]
-
 _PLAIN_DATA = {
     "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
     "torch.serialization": {"_get_layout"},

@@ -120,10 +120,7 @@ def base_weights(record: RunRecord) -> Weights:
 def trained_weights(run: RunFolder, step: int | None = None, ema: bool = False) -> Weights:
     """What a checkpoint holds: the whole model, or a LoRA run's adapters."""
     checkpoint = run.checkpoint(step)
-    location = checkpoint.record.ema if ema else checkpoint.record.weights
-    if location is None:
-        raise UserError(f"{run.path} kept no EMA; leave out --ema, or train with ema.decay")
-    return StoredWeights(checkpoint.path, location)
+    return StoredWeights(checkpoint.path, checkpoint.location(ema))
 
 
 def run_weights(run: RunFolder, step: int | None = None, ema: bool = False) -> Weights:

@@ -45,6 +45,7 @@ def test_a_resolved_config_reads_back_the_same(tmp_path_factory, prompts):
         ("train_iters", "key=value"),
         ("train.train_iters=0", "train.train_iters=0 is not valid"),
         ("optimizer.lr=fast", "optimizer.lr='fast' is not valid"),
+        ("dataset.mock=true dataset.mock_shapes=[[1,3,4]]", "height and width even"),
         ("model=3", "model=3 is not valid"),
         ("logger.wandb_project=007", "put quotes around text"),
         ("dataset.path=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dfm.config.schema import DatasetConfig
-from dfm.data.loader import open_source
+from dfm.data.source import open_source
 from dfm.errors import UserError
 from tests.support.stored import EMPTY, SHAPES, SPEC, loader_for, numbered_sample, write_numbered
 
@@ -172,8 +172,3 @@ def test_mock_data_is_the_same_everywhere_and_fits_image_to_video():
     assert contents(first) == contents(second)
     assert first[0].packs[0].condition.shape == (8, 28)
     assert first[0].packs[0].image.shape == (1, 257, 6)
-
-
-def test_odd_mock_shapes_are_refused():
-    with pytest.raises(UserError, match=r"dataset.mock_shapes has \[1, 3, 4\]"):
-        loader_for(mock_shapes=[(1, 3, 4)])

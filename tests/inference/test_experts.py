@@ -10,9 +10,10 @@ from diffusers import WanPipeline
 
 from dfm.errors import UserError
 from dfm.inference.export import export
+from dfm.training.expert_runs import runs_of
 from dfm.training.job import Job
 from dfm.training.run_folder import RunFolder
-from dfm.training.setup import runs_of, set_up
+from dfm.training.setup import set_up
 from dfm.training.weights import InitialWeights
 from tests.support.generation import difference, our_frames, stock_frames
 from tests.support.ranks import run_ranks

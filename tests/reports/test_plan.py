@@ -7,14 +7,11 @@ import pytest
 import torch
 
 from dfm.cli import main
-from dfm.encoders.vae import TILE_ABOVE
 from dfm.errors import UserError
 from dfm.models.build import build_model
 from dfm.models.families import PRESETS
-from dfm.reports import plan_generation
 from dfm.reports.plan import plan
 from dfm.reports.plan_generation import UMT5_PARAMETERS, generation_memory
-from dfm.sampling.denoise import PACK_TOKENS
 from dfm.training.memory import GIB, Recomputation, usable_bytes
 from dfm.training.run_folder import CheckpointRecord, Location, RunFolder
 from dfm.training.setup import set_up
@@ -127,10 +124,9 @@ def test_the_small_model_generates_480p_on_a_24_gb_card():
     assert planned.given.recomputation != Recomputation()
 
 
-def test_generations_constants_are_those_of_the_code_and_the_models():
+def test_generations_constants_are_those_of_the_models():
     from transformers import UMT5Config, UMT5EncoderModel
 
-    assert (PACK_TOKENS, TILE_ABOVE) == (plan_generation.SHARED_PASS_TOKENS, plan_generation.TILE_ABOVE)
     with torch.device("meta"):
         sizes = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
         assert UMT5EncoderModel(UMT5Config(**sizes)).num_parameters() == UMT5_PARAMETERS

@@ -4,8 +4,9 @@ import torch
 
 from dfm.config.encoders import EncoderSpec
 from dfm.config.schema import DatasetConfig
-from dfm.data.loader import Loader, open_source
+from dfm.data.loader import Loader
 from dfm.data.shards import write_dataset
+from dfm.data.source import open_source
 from dfm.data.staging import EncodedSample
 
 SPEC = EncoderSpec(vae=None, text_encoder=None, latent_channels=3, time_stride=4, space_stride=8, text_width=5)

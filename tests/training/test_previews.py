@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import imageio.v3 as iio
 import pytest
@@ -7,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dfm.errors import UserError
 from dfm.inference.generate import generate
 from tests.support.generation import FROM_SCRATCH, TRAINING, difference, prepared
-from tests.support.runs import train_run, train_with, trained
+from tests.support.runs import MOCK, train_run, train_with, trained
 
 PROMPTS = ["a red cat", "../<b>猫</b>", "a blue square moving up"]
 slow = pytest.mark.slow
@@ -62,3 +63,16 @@ def test_someone_elses_samples_folder_is_left_alone(settings, tmp_path):
     (tmp_path / "samples").mkdir()
     with pytest.raises(UserError, match="did not write"):
         train_with(settings | {"checkpoint.save": tmp_path})
+
+
+def test_only_a_resume_continues_a_wandb_run(tmp_path):
+    def ids_after(steps):
+        keys = MOCK | FROM_SCRATCH | {"engine": "automodel", "logger.wandb_project": "ids", "train.train_iters": steps}
+        folder = train_run(tmp_path / "run", keys).path
+        return {file.name for file in folder.glob("wandb/offline-run-*/run-*.wandb")}
+
+    first = ids_after(1)
+    assert len(first) == 1
+    assert ids_after(2) == first
+    shutil.rmtree(tmp_path / "run")
+    assert ids_after(1) != first

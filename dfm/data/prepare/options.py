@@ -7,7 +7,7 @@ from dfm.config.encoders import EncoderSpec
 from dfm.data.media.framing import MAX_PIXELS, Framing
 from dfm.encoders import describe, describe_pair
 from dfm.errors import UserError
-from dfm.pack import PATCH
+from dfm.grid import PATCH
 
 MAX_AREA = 480 * 832
 MAX_FPS = 1000

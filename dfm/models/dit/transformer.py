@@ -18,6 +18,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dfm.models.dit.architecture import ADALN_RANK, EPS, SINUSOID_WIDTH
+from dfm.ops.pointwise import precise_linear
 
 
 def axis_widths(width: int) -> tuple[int, int, int]:
@@ -44,11 +45,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 class PreciseLinear(nn.Linear):
-    """Keeps an fp32 input in fp32 when its weights are bf16."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        dtype = torch.promote_types(x.dtype, self.weight.dtype)
-        return F.linear(x.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
+    forward = precise_linear  # type: ignore[assignment]
 
 
 class TimeEmbedder(nn.Module):

@@ -12,6 +12,7 @@ from dfm.models.layout import Inputs, Layout
 from dfm.models.packed import PackedBlock, PackedModel, Stream
 from dfm.models.plan import ParallelPlan
 from dfm.models.wan.architecture import TEXT_TOKENS, WanArchitecture
+from dfm.ops.pointwise import precise_linear
 
 PLAN = ParallelPlan(
     {
@@ -34,10 +35,6 @@ PLAN = ParallelPlan(
         "ffn.net.2": "row",
     }
 )
-
-
-def linear_fp32(linear: nn.Linear, x: Tensor) -> Tensor:
-    return F.linear(x, linear.weight.float(), linear.bias.float())
 
 
 class WanBlock(PackedBlock):
@@ -117,8 +114,8 @@ class PackedWan(PackedModel):
         """[rows, 7, width]: six vectors that modulate the blocks, and the embedding itself for the head."""
         embedder, mlp = self.condition_embedder, self.condition_embedder.time_embedder
         sinusoid = embedder.timesteps_proj(inputs.modulation_rows()[0])
-        embedding = linear_fp32(mlp.linear_2, F.silu(linear_fp32(mlp.linear_1, sinusoid)))
-        return torch.cat([linear_fp32(embedder.time_proj, F.silu(embedding)), embedding], 1).unflatten(1, (7, -1))
+        embedding = precise_linear(mlp.linear_2, F.silu(precise_linear(mlp.linear_1, sinusoid)))
+        return torch.cat([precise_linear(embedder.time_proj, F.silu(embedding)), embedding], 1).unflatten(1, (7, -1))
 
     def head(self, x: Tensor, time: Tensor, layout: Layout) -> Tensor:
         shift, scale = (self.scale_shift_table + time[:, 6:]).unbind(1)

@@ -13,10 +13,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dfm.grid import Grid
 from dfm.ops.attention.backends import Tensors
 from dfm.ops.attention.gathered import Gathered
 from dfm.ops.attention.segments import TILE, Segments
-from dfm.pack import Grid, to_device
+from dfm.pack import to_device
 
 
 @functools.lru_cache(maxsize=256)
