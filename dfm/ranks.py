@@ -31,9 +31,10 @@ def least[T: float](value: T) -> T:
     """The smallest of all ranks' values. Call on every rank."""
     import torch.distributed as dist
 
-    values = [value] * world_size()
-    if world_size() > 1:
-        dist.all_gather_object(values, value)
+    if not dist.is_initialized():
+        return value
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
     return min(values)
 
 

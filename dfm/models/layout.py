@@ -12,7 +12,7 @@ from torch import Tensor
 from dfm.models.routing import Route
 from dfm.ops.attention import Segments, Sparse, attend
 from dfm.ops.fusion import Ops
-from dfm.ops.parallel import Parallel, local, take_span
+from dfm.ops.parallel import Parallel, take_span
 from dfm.ops.pointwise import rope_rotation
 from dfm.ops.rebuild import cheap
 from dfm.pack import Pack, to_device
@@ -112,7 +112,7 @@ class Layout:
             gain = self.parallel.share(gain).repeat(heads.shape[1])
         elif self.parallel.tp_size > 1:
             variance = self.parallel.sum_over_heads(self.ops.mean_square(heads)) / self.parallel.tp_size
-        gains, rotation = local(gain).view(-1, self.head_size), self.rotation if rope else None
+        gains, rotation = gain.view(-1, self.head_size), self.rotation if rope else None
         return cheap(lambda: self.ops.norm_rope(heads, gains, rotation, variance, per_head, self.eps))
 
     def self_attention(self, *projections: Callable[[], Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dfm.models.plan import LinearKind
-from dfm.ops.parallel import Parallel, local
+from dfm.ops.parallel import Parallel
 
 
 def is_adapter(name: str) -> bool:
@@ -33,7 +33,7 @@ class Adapter:
         linear.register_forward_hook(self)
 
     def __call__(self, linear: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
-        down, up = (local(linear.get_submodule(name).weight) for name in ("lora_A", "lora_B"))  # type: ignore[arg-type]
+        down, up = (linear.get_parameter(f"{name}.weight") for name in ("lora_A", "lora_B"))
         if self.kind == "column":
             hidden = F.linear(arguments[0], self.parallel.share(down))
         else:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dfm.errors import UserError
-from dfm.ops.parallel import Parallel, local
+from dfm.ops.parallel import Parallel
 
 type LinearKind = Literal["column", "row"]
 type MakeLinear = Callable[[LinearKind, int, int], nn.Module]
@@ -61,5 +61,5 @@ class SplitLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "column" or self.parallel.tp_size == 1:
-            return F.linear(x, local(self.weight), local(self.bias))
-        return self.parallel.fan_in(F.linear(x, local(self.weight))) + local(self.bias)
+            return F.linear(x, self.weight, self.bias)
+        return self.parallel.fan_in(F.linear(x, self.weight)) + self.bias

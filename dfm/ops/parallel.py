@@ -19,11 +19,6 @@ from torch.distributed import ProcessGroup
 type Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a split parameter, which some engines hold as a DTensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def _keep(x: Tensor, group: ProcessGroup) -> Tensor:
     return x.view_as(x)
 

@@ -95,7 +95,8 @@ def _skipped(dataset: PreparedDataset) -> list[dict[str, str]]:
 
 def _run(run: RunFolder) -> Facts:
     record, steps = run.record(), run.lines()
-    train_iters = run.settings()["train.train_iters"]
+    if not isinstance(train_iters := run.settings().get("train.train_iters"), int):
+        raise UserError(f"{run.config_file} has lost train.train_iters; resume the run to write it again")
     step = steps[-1]["step"] if steps else 0
     step_time = median(line["step_time_s"] for line in steps[-_RECENT_STEPS:]) if steps else None
     return {

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -137,11 +137,10 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """The resolved config, by dotted key."""
-        with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
-            settings = dict(_flatten(dict(yaml.safe_load(self.config_file.read_bytes()))))
-            if "train.train_iters" in settings:
-                return settings
-        raise UserError(f"{self.config_file} is missing or damaged; resume the run to write it again")
+        try:
+            return dict(_flatten(dict(yaml.safe_load(self.config_file.read_bytes()))))
+        except (OSError, yaml.YAMLError, TypeError, ValueError):
+            raise UserError(f"{self.config_file} is missing or damaged; resume the run to write it again") from None
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"iter_{step:07d}"
