@@ -17,6 +17,7 @@ from dfm.encoders.video_file import quick_collections, write_video
 from dfm.errors import UserError
 from dfm.inference.generate import generate
 from dfm.train import train
+from dfm.training.run_folder import RunFolder
 
 STEPS = 4000
 
@@ -56,6 +57,8 @@ def demo(out: str | Path = "demo", *, steps: int = STEPS, clips_per_prompt: int 
     prepare(out / "clips", out / "data", model=BUILTIN, fps=FPS, val_share=0)
     config = load_config(overrides=[f"train.train_iters={steps}"], defaults=TRAINING)
     train(config.updated("dataset", path=str(out / "data")).updated("checkpoint", save=out / "run"))
+    if RunFolder(out / "run").checkpoint().step < steps:
+        raise UserError("the demo was stopped; the same command resumes it")
     asked = SCENES * clips_per_prompt
     files = generate(out / "run", [scene.caption for scene in asked], out / "videos/clip.mp4", **SAMPLING)
     with quick_collections():

@@ -87,6 +87,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         yield draft
+        for file in draft.rglob("*.safetensors"):  # safetensors makes files that only their owner can read
+            file.chmod(draft.stat().st_mode & 0o666)
         for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == MODEL_INDEX):
             entry.rename(out / entry.name)
     except (OSError, SafetensorError) as error:

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 
+from dfm import ranks
 from dfm.errors import UserError
 
 _POLL_S = 1.0
@@ -17,16 +19,35 @@ _POLL_S = 1.0
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Turn SIGTERM, which Slurm sends ahead of a time limit, into an event that the next step boundary sees."""
+    """Turn Ctrl-C, and SIGTERM as Slurm sends it ahead of a time limit, into an event that the next step's end sees.
+
+    Ctrl-C still ends the caller, but only once the run has stopped. A second one does so at once.
+    """
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # only the main thread may handle signals
         yield requested
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
+    interrupted = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+        requested.set()
+        if ranks.rank() == 0:
+            os.write(2, b"\nStopping after this step. Ctrl-C again stops at once, without saving.\n")
+
+    handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: requested.set()}
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores Ctrl-C
+        handlers[signal.SIGINT] = interrupt
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield requested
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from dfm.models.families import AnyArchitecture
 FORMAT_VERSION = 1
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 _KEEP = "keep"
+_MEGATRON_TRACKERS = "latest_train_state.pt", "latest_checkpointed_iteration.txt"
 _CONFIG, _RECORD, _CHECKPOINTS, _COMPLETE = "config.yaml", "run.json", "checkpoints", "dfm.json"
 
 
@@ -172,9 +173,17 @@ class RunFolder:
         with (self.path / name).open("a") as log:
             log.write(json.dumps(line) + "\n")
 
+    def refuse_megatron_checkpoints(self) -> None:
+        if any((self.path / name).exists() for name in _MEGATRON_TRACKERS):
+            raise UserError(
+                f"{self.path} holds checkpoints of NVIDIA's DFM or Megatron, which dfm cannot resume; convert one to "
+                "Diffusers, set model.pretrained to that, and name a new folder"
+            )
+
     def refuse_foreign_files(self) -> None:
         if self.path.is_file():
             raise UserError(f"checkpoint.save={self.path} is a file; name a folder")
+        self.refuse_megatron_checkpoints()
         taken = [name for name in (_CONFIG, METRICS, VALIDATION, _CHECKPOINTS) if (self.path / name).exists()]
         if taken and not self.exists:
             raise UserError(f"checkpoint.save={self.path} has a {taken[0]} that dfm did not write; name a new folder")

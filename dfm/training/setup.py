@@ -86,6 +86,8 @@ def set_up(config: Config, world_size: int) -> Setup:
 
 def _run_to_resume(config: Config) -> RunFolder | None:
     save, load = (path and RunFolder(path.resolve()) for path in (config.checkpoint.save, config.checkpoint.load))
+    if load:
+        load.refuse_megatron_checkpoints()
     if save:
         save.refuse_foreign_files()
         if save.checkpoints():

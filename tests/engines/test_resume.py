@@ -149,6 +149,21 @@ def test_sigterm_to_one_rank_saves_and_ends_all(tmp_path, settings):
     assert_identical(train_run(run.path, shorter, ranks=2), train_run(tmp_path / "whole", shorter, ranks=2))
 
 
+def interrupted(settings):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # as in a terminal
+    with pytest.raises(KeyboardInterrupt):
+        train_with(settings)
+
+
+def test_ctrl_c_saves_and_then_ends_the_caller(tmp_path, settings):
+    run, command = RunFolder(tmp_path / "run"), settings | ONLY_THE_LAST | {"train.train_iters": 100_000}
+    with start_ranks(1, interrupted, command | {"checkpoint.save": run.path}) as ranks:
+        wait_until(run.lines, ranks)
+        os.kill(ranks.processes[0].pid, signal.SIGINT)
+        ranks.results()
+    assert saved_steps(run) == [len(run.lines())]
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

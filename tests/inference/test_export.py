@@ -19,6 +19,12 @@ from tests.support.models import StateWeights, stock_twin
 from tests.support.runs import TINY, train_run, trained
 
 
+def test_whoever_may_read_a_new_file_may_read_an_export(tuned, tmp_path):
+    (plain := tmp_path / "plain").touch()
+    files = filter(Path.is_file, export(tuned.path, tmp_path / "out").rglob("*"))
+    assert {file.stat().st_mode for file in files} == {plain.stat().st_mode}
+
+
 def test_an_export_loads_in_the_stock_pipeline_and_gives_generates_picture(tuned, pipeline_of, tmp_path):
     stock = stock_frames(WanPipeline.from_pretrained(export(tuned.path, tmp_path / "out")), "a red cat", seed=5)
     for model in (tuned.path, tmp_path / "out"):

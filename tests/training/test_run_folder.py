@@ -38,6 +38,13 @@ def test_files_that_dfm_did_not_write_are_not_replaced(tmp_path, settings):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+@pytest.mark.parametrize("keys", [["save", "load"], ["load"]])
+def test_nvidias_checkpoints_are_not_passed_over_in_silence(tmp_path, settings, keys):
+    (tmp_path / "latest_train_state.pt").touch()
+    with pytest.raises(UserError, match="convert one to Diffusers"):
+        train_with(settings | {"checkpoint.save": tmp_path / "new"} | {f"checkpoint.{key}": tmp_path for key in keys})
+
+
 def test_a_lora_refuses_a_base_that_was_trained_anew_and_a_full_run_outlives_it(tmp_path, settings):
     base, on_base = train_run(tmp_path / "base", settings), settings | {"model.pretrained": tmp_path / "base"}
     lora, full = train_run(tmp_path / "lora", on_base | {"lora.rank": 2}), train_run(tmp_path / "full", on_base)
