@@ -74,6 +74,7 @@ def _without_effect(config: Config) -> Iterator[str]:
     model, changed = config.model, changed_keys(config)
     recomputes = model.recompute_granularity in ("selective", "full")
     decays = config.scheduler.lr_decay_style != "constant"
+    names_load = "load" in config.checkpoint.model_fields_set  # NVIDIA's recipes fill it from the environment, or null
     needs: dict[tuple[str, ...], tuple[Any, str]] = {
         ("model.sequence_parallel",): (
             model.tensor_model_parallel_size > 1,
@@ -94,7 +95,7 @@ def _without_effect(config: Config) -> Iterator[str]:
         ("lora.alpha",): (config.lora.rank, "lora.rank"),
         ("samples.",): (config.samples.prompts, "samples.prompts"),
         ("samples.prompts",): (config.train.eval_interval, "train.eval_interval"),
-        ("checkpoint.load_optim",): (config.checkpoint.load or not config.checkpoint.save, "checkpoint.load"),
+        ("checkpoint.load_optim",): (names_load or not config.checkpoint.save, "checkpoint.load"),
         ("logger.wandb_",): (config.logger.wandb_project, "logger.wandb_project"),
     }
     if config.train.eval_iters:

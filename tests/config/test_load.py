@@ -115,3 +115,10 @@ def test_a_full_fine_tune_has_a_gentle_rate_by_default():
 
 def test_a_tilde_is_the_home_folder():
     assert load_config(overrides=["checkpoint.save=~/runs/x"]).checkpoint.save == Path.home() / "runs/x"
+
+
+def test_a_recipe_may_say_how_to_load_a_checkpoint_that_the_environment_leaves_out():
+    keys = ["checkpoint.save=run", "checkpoint.load_optim=false"]
+    assert load_config(overrides=[*keys, "checkpoint.load=${oc.env:NO_SUCH_VARIABLE,null}"]).checkpoint.load is None
+    with pytest.raises(UserError, match=r"no effect without checkpoint\.load"):
+        load_config(overrides=keys)
