@@ -73,7 +73,9 @@ def _time_commands(size: Size, folder: Path) -> Iterator[tuple[str, str]]:
             _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=output, stderr=output).pid, 0)
         if status and case.label != _MISTAKE:
             sys.exit(f"dfm {case.command} failed:\n{log.read_text()}")
-        yield case.label, f"{time.time() - started:.1f} s, {usage.ru_maxrss / 2**20:.1f} GiB"
+        cell = f"{time.time() - started:.1f} s, {usage.ru_maxrss / 2**20:.1f} GiB"
+        print(f"{case.label}: {cell}", file=sys.stderr)
+        yield case.label, cell
         if case.run:
             stepped = (folder / case.run / "metrics.jsonl").stat().st_mtime
             (saved,) = (file.stat().st_mtime for file in (folder / case.run).glob("checkpoints/*/dfm.json"))

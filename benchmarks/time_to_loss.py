@@ -2,42 +2,46 @@
 
     python -m benchmarks.time_to_loss WORK
 
-About 30 minutes of one core. Finished runs in WORK are not repeated. Runs are judged by their steps' process CPU time,
-which other work on the machine disturbs far less than wall time; both are recorded.
+About 80 minutes of one core, on a machine that does nothing else. Finished runs in WORK are not repeated.
 """
 
 import argparse
 import json
+import math
 import shutil
 import statistics
-import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+import imageio.v3 as iio
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.real_clips import write_real_clips
+from benchmarks.real_clips import CAPTIONS, FRAMES, write_real_clips
 from dfm import ranks
 from dfm.automodel import engine
 from dfm.config.load import load_config
+from dfm.inference.generate import generate
 from dfm.inference.source import open_model
 from dfm.models.build import build_model, load_weights
 from dfm.ops.parallel import Parallel
-from dfm.training.job import Job, Todo
-from dfm.training.loss import Step, build_objective, noise_batch
-from dfm.training.run_folder import RunFolder
-from dfm.training.setup import set_up
+from dfm.training.job import Job
+from dfm.training.loss import build_objective, noise_batch
+from dfm.training.run_folder import Location, RunFolder
+from dfm.training.setup import Setup, set_up
 from dfm.training.sparsity import Sparsity
 
 type Settings = dict[str, Any]
-type Curve = list[dict[str, float]]  # step, cpu_s, wall_s and loss at each checkpoint
+type Curve = list[dict[str, float]]  # step, seconds and loss at each checkpoint
 
 TRAIN_CLIPS, HELD_OUT_CLIPS = 900, 18
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-FIRST_RATE = 4e-3
+FIRST_RATES = {"adam": 2e-3, "muon": 4e-3}
 
 # At a constant rate, with the EMA as the model, every checkpoint is as good as a run that was planned to end there.
 BASELINE: Settings = {
@@ -53,45 +57,41 @@ BASELINE: Settings = {
     "optimizer.adam_beta2": 0.99,
     "scheduler.lr_warmup_iters": 20,
     "ema.decay": 0.99,
-    "train.train_iters": 400,
+    "train.train_iters": 1000,
     "checkpoint.save_interval": 50,
-    "checkpoint.most_recent_k": -1,
 }
 MUON = {"optimizer.optimizer": "muon"}
 SPARSE = {"model.attention_density": 0.25}
 ROUTING = {"model.routing_share": 0.5, "model.routing_outer_layers": 1}
-LONGER = {"train.train_iters": 550}  # cheaper steps, for about the same time
+BASELINE_NAME = "dense AdamW"
+UNTIL_REACHED = {"train.train_iters": 2000}
 METHODS: dict[str, Settings] = {
-    "dense AdamW": {},
-    "Muon": MUON,
-    "sparse attention": SPARSE | LONGER,
-    "token routing": ROUTING | LONGER,
-    "sparse and routing": SPARSE | ROUTING,
-    "all three": MUON | SPARSE | ROUTING,
+    BASELINE_NAME: {},
+    "Muon": UNTIL_REACHED | MUON,
+    "sparse attention": UNTIL_REACHED | SPARSE,
+    "token routing": UNTIL_REACHED | ROUTING,
+    "sparse and routing": UNTIL_REACHED | SPARSE | ROUTING,
+    "all three": UNTIL_REACHED | MUON | SPARSE | ROUTING,
 }
-# What it costs to end with weights that stock Diffusers can run.
-CLOSED = METHODS["all three"] | {
-    "train.train_iters": 300,
-    "model.attention_dense_iters": 50,
-    "model.routing_dense_iters": 50,
-}
+CLOSING_STEPS = 500
 
 
-class TimedJob(Job):
-    """Keeps each step's CPU time, which like `step_time_s` takes in loading its data and leaves out saving."""
+class ScoredJob(Job):
+    """Scores each checkpoint, outside the steps' time, and stops once one reaches the target."""
 
-    cpu_times: list[float]
+    def __init__(self, setup: Setup, score: Callable[[RunFolder, int], float], target: float) -> None:
+        super().__init__(setup)
+        self.score, self.target, self.losses = score, target, dict[int, float]()
 
-    def steps(self, data_rank: int, data_ranks: int) -> Iterator[Step]:
-        self.cpu_times, self.started = [], time.process_time()
-        for step in super().steps(data_rank, data_ranks):
-            yield step
-            self.started = time.process_time()
-
-    def finish_step(self, *arguments: Any) -> Todo:
-        todo = super().finish_step(*arguments)
-        self.cpu_times.append(time.process_time() - self.started)
-        return todo
+    @contextmanager
+    def saving(self, step: int, weights: Location, ema: Location) -> Iterator[Path]:
+        with super().saving(step, weights, ema) as folder:
+            yield folder
+        assert self.folder
+        self.losses[step] = self.score(self.folder, step)
+        if self.losses[step] <= self.target:
+            self.stop_requested.set()
+        self._lap()
 
 
 class Experiment:
@@ -103,22 +103,19 @@ class Experiment:
         objective = build_objective(setup.config.diffusion)
         self.held_out = noise_batch(next(setup.loader.batches(1, 0, 1)), objective, ("held-out",))
 
-    def _set_up(self, settings: Settings) -> Any:
+    def _set_up(self, settings: Settings) -> Setup:
         overrides = [f"{key}={json.dumps(value)}" for key, value in (BASELINE | settings).items()]
         return set_up(load_config(overrides=overrides), world_size=1)
 
-    def curve(self, name: str, settings: Settings) -> Curve:
-        run = RunFolder(self.work / "runs" / name)
+    def curve(self, name: str, settings: Settings, target: float = 0) -> Curve:
+        run = RunFolder(self.work / "runs" / name.replace(" ", "-"))
         if not (result := run.path / "curve.json").exists():
             shutil.rmtree(run.path, ignore_errors=True)
             paths = {"dataset.path": str(self.work / "train"), "checkpoint.save": str(run.path)}
-            with TimedJob(self._set_up(settings | paths)) as job:
+            with ScoredJob(self._set_up(settings | paths), self.loss, target) as job:
                 engine.run(job)
-            walls = [line["step_time_s"] for line in run.lines()]
-            (run.path / "times.json").write_text(json.dumps({"cpu_s": job.cpu_times, "wall_s": walls}))
-            cpu, wall = [0, *accumulate(job.cpu_times)], [0, *accumulate(walls)]
-            steps = [checkpoint.step for checkpoint in run.checkpoints()]
-            points = [{"step": n, "cpu_s": cpu[n], "wall_s": wall[n], "loss": self.loss(run, n)} for n in steps]
+            seconds = [0, *accumulate(line["step_time_s"] for line in run.lines())]
+            points = [{"step": step, "seconds": seconds[step], "loss": loss} for step, loss in job.losses.items()]
             result.write_text(json.dumps(points))
         return json.loads(result.read_text())
 
@@ -134,7 +131,7 @@ class Experiment:
     def best_rate(self, optimizer: str) -> float:
         """Double or halve the rate until both of its neighbours end worse."""
         losses: dict[float, float] = {}
-        best = FIRST_RATE
+        best = FIRST_RATES[optimizer]
         while untried := [rate for rate in (best, best / 2, best * 2) if rate not in losses]:
             settings = {"optimizer.optimizer": optimizer, "optimizer.lr": untried[0], "rng.seed": TUNING_SEED}
             curve = self.curve(f"tune-{optimizer}-{untried[0]:g}", settings | {"checkpoint.save_interval": None})
@@ -144,67 +141,84 @@ class Experiment:
         return best
 
 
-def reached(curve: Curve, target: float, clock: str) -> float | None:
+def reached(curve: Curve, target: float, clock: str) -> float:
     """When the loss first falls to the target, between the checkpoints on either side."""
-    if curve[0]["loss"] <= target:
-        return curve[0][clock]
     for before, after in pairwise(curve):
         if after["loss"] <= target:
             share = (before["loss"] - target) / (before["loss"] - after["loss"])
             return before[clock] + share * (after[clock] - before[clock])
-    return None
+    return math.inf
 
 
-def report(curves: dict[str, list[Curve]], closed: Curve) -> None:
+def best_of(curve: Curve) -> dict[str, float]:
+    return min(curve, key=lambda point: point["loss"])
+
+
+def report(curves: dict[str, list[Curve]]) -> None:
     """A seed's target is the best loss of the baseline with that seed."""
-    goals = [min(curve, key=lambda point: point["loss"]) for curve in curves["dense AdamW"]]
-    print("| Method | CPU ms a step | Steps to the loss | Speed-up by CPU time | By wall time |\n" + "| --- " * 5 + "|")
+    goals = list(map(best_of, curves[BASELINE_NAME]))
+    print("| Method | ms a step | Steps to the loss | Speed-up | Geometric mean |\n" + "| --- " * 5 + "|")
     for method, runs in curves.items():
-        cells = [method, f"{statistics.mean(1000 * run[-1]['cpu_s'] / run[-1]['step'] for run in runs):.0f}"]
-        for clock in ("step", "cpu_s", "wall_s"):
-            times = [(goal[clock], reached(run, goal["loss"], clock)) for goal, run in zip(goals, runs, strict=True)]
-            form = "{own:.0f}" if clock == "step" else "{ratio:.2f}x"
-            cells.append(", ".join(form.format(own=own, ratio=base / own) if own else "never" for base, own in times))
-        print(f"| {' | '.join(cells)} |")
-    for goal, end in zip(goals, closed, strict=True):
-        print(
-            f"baseline: {goal['loss']:.3f} after {goal['cpu_s']:.0f} CPU s; "
-            f"all three, closing dense: {end['loss']:.3f} after {end['cpu_s']:.0f}"
-        )
+        pairs = list(zip(goals, runs, strict=True))
+        step_ms = statistics.mean(1000 * run[-1]["seconds"] / run[-1]["step"] for run in runs)
+        steps = ", ".join(f"{reached(run, goal['loss'], 'step'):.0f}" for goal, run in pairs)
+        ratios = [goal["seconds"] / reached(run, goal["loss"], "seconds") for goal, run in pairs]
+        speed_ups, mean = ", ".join(f"{ratio:.2f}" for ratio in ratios), math.prod(ratios) ** (1 / len(ratios))
+        print(f"| {method} | {step_ms:.0f} | {steps} | {speed_ups} | {mean:.2f} |")
 
 
 def plot(curves: dict[str, list[Curve]], file: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for number, (axes, seed) in enumerate(zip(figure.subplots(1, len(SEEDS), sharey=True), SEEDS, strict=True)):
         for method, runs in curves.items():
-            axes.plot(*zip(*((point["cpu_s"], point["loss"]) for point in runs[number]), strict=True), label=method)
-        target = min(point["loss"] for point in curves["dense AdamW"][number])
-        axes.axhline(target, color="grey", linestyle=":")
-        axes.set(title=f"seed {seed}", xlabel="CPU seconds", xlim=0, ylim=(0.45, 0.7))
+            axes.plot(*zip(*((point["seconds"], point["loss"]) for point in runs[number]), strict=True), label=method)
+        axes.axhline(best_of(curves[BASELINE_NAME][number])["loss"], color="grey", linestyle=":")
+        axes.set(title=f"seed {seed}", xlabel="wall seconds", xlim=0, ylim=(0.4, 0.7))
     figure.axes[0].set_ylabel("held-out loss")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(file, dpi=90)
 
 
+def race(experiment: Experiment, rates: dict[str, float]) -> None:
+    curves: dict[str, list[Curve]] = defaultdict(list)
+    for seed in SEEDS:  # the methods take turns, so that a slow spell does not fall on only one
+        target = 0.0
+        for method, settings in METHODS.items():
+            own = {"optimizer.lr": rates[(BASELINE | settings)["optimizer.optimizer"]], "rng.seed": seed}
+            curves[method].append(experiment.curve(f"{method}-{seed}", settings | own, target))
+            target = best_of(curves[BASELINE_NAME][-1])["loss"]
+    report(curves)
+    plot(curves, experiment.work / "time-to-loss.png")
+
+
+def look(experiment: Experiment, rates: dict[str, float]) -> None:
+    """Samples take longer to show anything than the race lasts. These two runs take about equally long."""
+    saving, closing = {"checkpoint.save_interval": CLOSING_STEPS, "rng.seed": SEEDS[0]}, CLOSING_STEPS
+    dense = experiment.curve("long dense", saving | {"optimizer.lr": rates["adam"], "train.train_iters": 4000})
+    ending = {"train.train_iters": 6000, "model.attention_dense_iters": closing, "model.routing_dense_iters": closing}
+    fast = experiment.curve("long fast", METHODS["all three"] | saving | ending | {"optimizer.lr": rates["muon"]})
+    shown = [("dense", "dense AdamW", dense[-1]), ("fast", "all three", fast[-2]), ("fast", "closed dense", fast[-1])]
+    figure = Figure(figsize=(9, 5.2), layout="constrained")
+    for axes, (run, label, point) in zip(figure.subplots(len(shown)), shown, strict=True):
+        options: Settings = {"step": point["step"], "ema": True, "steps": 16, "guidance": 1}
+        out = experiment.work / "samples" / f"{label}.mp4"
+        files = generate(experiment.work / f"runs/long-{run}", 2 * [*CAPTIONS.values()], out, **options)
+        axes.imshow(np.hstack([iio.imread(file, plugin="pyav", index=FRAMES // 2) for file in files]))
+        axes.set_title(f"{label}, step {point['step']}: held-out loss {point['loss']:.3f}", loc="left", fontsize=10)
+        axes.set_axis_off()
+    figure.savefig(experiment.work / "time-to-loss-samples.png", dpi=80)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, help="a folder for the data, the runs and the figure")
-    work = parser.parse_args().work
+    parser.add_argument("work", type=Path, help="a folder for the data, the runs and the figures")
+    parser.add_argument("--samples", action="store_true", help="train two longer runs and show their samples instead")
+    options = parser.parse_args()
     torch.set_num_threads(1)
     with ranks.process_group():
-        experiment = Experiment(work)
-        rates = {optimizer: experiment.best_rate(optimizer) for optimizer in ("adam", "muon")}
-        curves: dict[str, list[Curve]] = {method: [] for method in METHODS}
-        for seed in SEEDS:  # the methods take turns, so that a busy spell does not fall on only one
-            for method, settings in METHODS.items():
-                own = {"optimizer.lr": rates[(BASELINE | settings)["optimizer.optimizer"]], "rng.seed": seed}
-                curves[method].append(experiment.curve(f"{method.replace(' ', '-')}-{seed}", settings | own))
-        closed = [
-            experiment.curve(f"closed-{seed}", CLOSED | {"optimizer.lr": rates["muon"], "rng.seed": seed})[-1]
-            for seed in SEEDS
-        ]
-    report(curves, closed)
-    plot(curves, work / "time-to-loss.png")
+        experiment = Experiment(options.work)
+        rates = {optimizer: experiment.best_rate(optimizer) for optimizer in FIRST_RATES}
+        (look if options.samples else race)(experiment, rates)
 
 
 if __name__ == "__main__":
