@@ -64,7 +64,7 @@ def _contenders(workload: Workload, steps: int) -> dict[str, Contender]:
         transformer = architecture.stock_model()
     cast_to_bf16(transformer)
     state = {name: weight.bfloat16() for name, weight in transformer.state_dict().items()}
-    ops = select_ops(device, should_fuse(None, device, architecture.hidden_size, max(workload.lengths)))
+    ops = select_ops(device, should_fuse(None, device, repays_on_cpu=True))
     model = build_model(architecture, ops=ops, dtype=torch.bfloat16)
     model.load_state_dict(state, assign=True)
 

@@ -1,5 +1,7 @@
 """The `dfm` command. Each module here parses, calls one function and prints; heavy imports wait until it runs."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,6 +15,10 @@ COMMANDS = ("demo", "prepare", "inspect", "import-dataset", "plan", "train", "re
 
 def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
     """Run a command line, and end with one line if the user's input or their disk is at fault."""
+    # The libraries' imports make many objects that live for ever. Searching them all for garbage, again and again
+    # as they load and once more on the way out, would take a third of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(args=arguments)
     except (UserError, OSError) as error:

@@ -30,6 +30,8 @@ from dfm.sampling.prompts import Prompt, Size
 from dfm.training.experts import EXPERTS
 from dfm.training.faults import shared_failure
 
+_WORTH_COMPILING = 2**29  # activations, over all blocks and steps
+
 
 def generate(
     model: str | Path,
@@ -79,8 +81,9 @@ def generate(
     architecture, device = opened.architecture, ranks.device()
     split = Split.of(ranks.world_size(), tensor_parallel, context_parallel, is_guided(guidance), architecture)
     sample = build_sampler(opened.scheduler, steps, shift, sampler)
-    longest = max(token_count(size.latent_shape(opened.encoders)) for size in sizes)
-    ops = select_ops(device, should_fuse(compile, device, architecture.hidden_size, longest))
+    tokens = sum(token_count(size.latent_shape(opened.encoders)) for size in sizes)
+    work = tokens * architecture.hidden_size * architecture.num_layers * sample.evaluations
+    ops = select_ops(device, should_fuse(compile, device, repays_on_cpu=work >= _WORTH_COMPILING))
     in_bf16 = precision == "bf16" if precision else device.type == "cuda"
     weights = _weights(opened, lora, low_noise_lora, lora_scale)
 

@@ -17,9 +17,6 @@ from torch import Tensor
 from dfm.errors import UserError
 from dfm.ops import pointwise
 
-CPU_MIN_WIDTH, CPU_MIN_ELEMENTS = 1024, 2**21
-"""On a CPU, only a wide model or large activations soon win back the time spent compiling."""
-
 
 @dataclass(frozen=True)
 class Ops:
@@ -84,14 +81,13 @@ def can_compile() -> bool:
     return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def should_fuse(asked: bool | None, device: torch.device, width: int, tokens: int) -> bool:
+def should_fuse(asked: bool | None, device: torch.device, repays_on_cpu: bool) -> bool:
     available = can_compile()
     if asked and not available:
         raise UserError(
             "model.compile=true needs g++, or the compiler that CXX names, and Python's headers; install them"
         )
-    repays = device.type == "cuda" or width >= CPU_MIN_WIDTH or width * tokens >= CPU_MIN_ELEMENTS
-    return available and repays if asked is None else asked
+    return available and (device.type == "cuda" or repays_on_cpu) if asked is None else asked
 
 
 def select_ops(device: torch.device, fused: bool) -> Ops:

@@ -61,9 +61,10 @@ class Job(ExitStack):
         self.first_step = self.resume.step + 1 if self.resume else 1
         self.device = ranks.device()
         self.dtype = torch.bfloat16 if self.config.precision == "bf16" else torch.float32
+        width = self.architecture.hidden_size
+        is_large = width >= 1024 or width * setup.loader.pack_tokens >= 2**21  # or compiling takes hours to win back
         # Ranks that rebuilt or recomputed different things would wait for each other in different collectives.
-        width, tokens = self.architecture.hidden_size, setup.loader.pack_tokens
-        self.fused = ranks.least(should_fuse(self.config.model.compile, self.device, width, tokens))
+        self.fused = ranks.least(should_fuse(self.config.model.compile, self.device, is_large))
         capacity = ranks.least(torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else math.inf)
         share = Share.of(self.config, self.architecture, ranks.world_size(), setup.source.train.lengths, self.fused)
         self.recomputation = memory.least_recomputation(share, capacity)

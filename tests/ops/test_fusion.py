@@ -40,11 +40,11 @@ def test_fused_ops_match_stock_and_compile_once_for_all_packs():
 
 @pytest.mark.compiler
 def test_without_a_compiler_nothing_is_fused(monkeypatch):
-    assert should_fuse(None, DEVICE, 1536, 1)
+    assert should_fuse(None, DEVICE, True)
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not should_fuse(None, DEVICE, 1536, 1)
+    assert not should_fuse(None, DEVICE, True)
     with pytest.raises(UserError, match=r"model\.compile"):
-        should_fuse(True, DEVICE, 1536, 1)
+        should_fuse(True, DEVICE, True)
 
 
 @pytest.mark.slow
