@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dfm.grid import token_count
 from dfm.models.architecture import Architecture
 from dfm.models.families import PRESETS
 
@@ -25,7 +26,7 @@ class Workload:
 
     @property
     def lengths(self) -> list[int]:
-        return [frames * height * width // 4 for frames, height, width in self.shapes]
+        return list(map(token_count, self.shapes))
 
     @property
     def flops(self) -> float:

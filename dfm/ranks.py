@@ -46,18 +46,19 @@ def process_group(timeout_minutes: float = 30) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    if dist.is_initialized():
-        if "cpu:" not in dist.get_backend_config():
-            raise UserError('dfm also needs collectives on the CPU; call init_process_group("cpu:gloo,cuda:nccl")')
-        yield
-        return
     backend = "gloo"
     if device().type == "cuda":
         backend = "cpu:gloo,cuda:nccl"
-        torch.cuda.set_device(device())
+        torch.cuda.set_device(device())  # Bridge and AutoModel leave this to whoever made the group
         if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
             # Packs differ in size, and with fixed segments a nearly full GPU would run out through fragmentation.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if dist.is_initialized():
+        present = dist.get_backend_config()
+        if "cpu:" not in present or (device().type == "cuda" and "cuda:nccl" not in present):
+            raise UserError(f'dfm cannot work over the process group {present}; call init_process_group("{backend}")')
+        yield
+        return
     store = None
     if world_size() == 1:
         store = dist.HashStore()  # a lone process has no one to meet, so it listens on loopback at most

@@ -14,7 +14,7 @@ train:
 
 optimizer:
   optimizer: muon
-  lr: 2.0e-4 # twice the dense recipes' rate, as tuning found for a small model
+  lr: 2.0e-4 # above the dense recipes' rate, as tuning found for a small model
 
 scheduler:
   lr_warmup_iters: 1000

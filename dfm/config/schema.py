@@ -14,6 +14,8 @@ from pydantic import (
     PositiveInt,
 )
 
+from dfm.config.encoders import MAX_TEXT_TOKENS
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Density = Annotated[float, Field(gt=0, le=1)]
@@ -99,7 +101,7 @@ class DatasetConfig(Section):
     """Train on random latents."""
     mock_shapes: list[tuple[PositiveInt, PositiveInt, PositiveInt]] = Field([(21, 60, 104)], min_length=1)
     """The latent frames, height and width of each mock sample in an epoch."""
-    mock_text_tokens: Annotated[int, Field(ge=1, le=512)] = 128
+    mock_text_tokens: Annotated[int, Field(ge=1, le=MAX_TEXT_TOKENS)] = 128
     """The length of mock captions."""
 
 

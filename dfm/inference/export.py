@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -61,7 +61,7 @@ def export(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with _new_folder(out) as draft:
         if merge or not all(record.lora for record in records):
-            _save_pipeline(model := open_model(run, step, ema).with_encoders(vae, text_encoder), draft, dtype)
+            _save_pipeline(model := open_model(run, step, ema, vae, text_encoder), draft, dtype)
             if model.sparse_attention:
                 print(_NEEDS_SPARSE.format(min(model.sparse_attention.values())), file=sys.stderr)
         elif vae or text_encoder:
@@ -88,7 +88,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
         yield draft
         for file in draft.rglob("*.safetensors"):  # safetensors makes files that only their owner can read
-            file.chmod(draft.stat().st_mode & 0o666)
+            with suppress(OSError):  # some mounts have no modes
+                file.chmod(draft.stat().st_mode & 0o666)
         for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == MODEL_INDEX):
             entry.rename(out / entry.name)
     except (OSError, SafetensorError) as error:

@@ -70,7 +70,7 @@ def generate(
     _check_positive(steps=steps, shift=shift, tensor_parallel=tensor_parallel, context_parallel=context_parallel)
     if not 0 <= guidance < math.inf:
         raise UserError(f"--guidance is {guidance}; give 1 for no guidance, or more, such as 5")
-    out, opened = Path(out).expanduser(), open_model(model, step, ema).with_encoders(vae, text_encoder)
+    out, opened = Path(out).expanduser(), open_model(model, step, ema, vae, text_encoder)
     frames = 1 if frames is None and out.suffix.lower() == ".png" else frames
     shared = {"height": height, "width": width, "frames": frames, "negative_prompt": negative_prompt, "image": image}
     requests = _complete([prompts] if isinstance(prompts, str) else prompts, shared, seed)

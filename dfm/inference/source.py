@@ -19,7 +19,7 @@ from dfm.models.build import Weights
 from dfm.sampling.prompts import Size
 from dfm.training.experts import EXPERTS, runs_in
 from dfm.training.origin import encoders_of, resolve_pretrained, scheduler_of
-from dfm.training.run_folder import Origin, RunFolder
+from dfm.training.run_folder import Origin, RunFolder, is_gone
 from dfm.training.weights import FileWeights, run_weights
 
 DEFAULT_SIZE = Size(frames=81, height=480, width=832)
@@ -56,15 +56,21 @@ class Model:
         return replace(self, encoders=self.encoders.model_copy(update=changes))
 
 
-def open_model(source: str | Path, step: int | None = None, ema: bool = False) -> Model:
+def open_model(
+    source: str | Path,
+    step: int | None = None,
+    ema: bool = False,
+    vae: str | Path | None = None,
+    text_encoder: str | Path | None = None,
+) -> Model:
     """`source` is a run folder, a Diffusers pipeline folder or a hub id. `step` and `ema` choose within a run."""
     if runs := runs_in(Path(source).expanduser()):
-        return _from_runs(runs, step, ema)
+        return _from_runs(runs, step, ema, vae or text_encoder).with_encoders(vae, text_encoder)
     if step is not None or ema:
         raise UserError(f"{source} is not a run folder, so it has no steps and no EMA; leave out --step and --ema")
     if not (fetch(str(source)) / MODEL_INDEX).is_file():
         raise UserError(f"{source} is neither a run nor a Diffusers pipeline; a LoRA goes after --lora")
-    return _from_pipeline(str(source))
+    return _from_pipeline(str(source)).with_encoders(vae, text_encoder)
 
 
 def _from_pipeline(source: str) -> Model:
@@ -87,7 +93,7 @@ def _stored_experts(origin: Origin) -> dict[str, Callable[[], Weights]]:
     return {name: partial(weights, name) for name in (EXPERTS.values() if origin.boundary else [origin.component])}
 
 
-def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
+def _from_runs(runs: list[RunFolder], step: int | None, ema: bool, stand_in: str | Path | None) -> Model:
     trained: dict[str, Callable[[], Weights]] = {}
     sparse = {}
     for run in runs:
@@ -96,6 +102,8 @@ def _from_runs(runs: list[RunFolder], step: int | None, ema: bool) -> Model:
         trained[record.origin.component] = partial(run_weights, run, checkpoint.step, ema)
         if checkpoint.record.attention_density < 1:
             sparse[record.origin.component] = checkpoint.record.attention_density
+    if stand_in and is_gone(record.origin.pipeline) and not record.origin.boundary:
+        record.origin.pipeline = canonical(stand_in)  # it has only the encoders and the scheduler to give
     origin, spec = record.origin, encoders_of(record)
     experts = _stored_experts(origin) | trained if origin.boundary else trained  # a run of one expert keeps the other
     size, scheduler = Size.of_grid(record.longest, spec), scheduler_of(origin, record.objective)

@@ -28,14 +28,14 @@ class Ops:
     fused: bool = False
 
 
-def compile_once[T](function: Callable[..., T], varying: int | None = None) -> Callable[..., T]:
-    """Compile once for all packs: the first axis of each tensor, or of the first `varying`, may change freely."""
+def compile_once[T](function: Callable[..., T], varying: int | None = None, axes: int = 1) -> Callable[..., T]:
+    """Compile once for all packs: the first `axes` of each tensor, or of the first `varying`, may change freely."""
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
     def call(*arguments: Any) -> T:
         for argument in arguments[:varying]:
             if isinstance(argument, Tensor):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
+                torch._dynamo.maybe_mark_dynamic(argument, list(range(min(axes, argument.ndim))))
         # Each op has a few variants for each model, and a process may build several models.
         with torch._dynamo.config.patch(recompile_limit=256):
             return compiled(*arguments)

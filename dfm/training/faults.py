@@ -35,7 +35,8 @@ def stop_requests() -> Iterator[threading.Event]:
         interrupted.set()
         requested.set()
         if ranks.rank() == 0:
-            os.write(2, b"\nStopping after this step. Ctrl-C again stops at once, without saving.\n")
+            hint = b" Ctrl-C again stops at once, without saving." * (ranks.world_size() == 1)
+            os.write(2, b"\nStopping after this step.%s\n" % hint)
 
     handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: requested.set()}
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores Ctrl-C

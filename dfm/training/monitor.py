@@ -15,6 +15,7 @@ from torch.nn.functional import avg_pool2d
 
 from dfm.config.schema import Config
 from dfm.encoders.video_file import write_video
+from dfm.seeds import derive_seed
 from dfm.training.run_folder import METRICS, VALIDATION, RunFolder
 
 _PLAIN_LINE_EVERY_S = 10
@@ -51,16 +52,15 @@ class Monitor(ExitStack):
         import wandb
 
         logger = self.config.logger
-        # Only a resume continues a wandb run: wandb never frees an id, not even that of a run that was deleted.
-        earlier = sorted(folder.glob("wandb/*run-*-*")) if folder and self.first_step > 1 else []
-        earlier_id = earlier[-1].name.removeprefix("offline-").split("-", 2)[2] if earlier else None
+        # A resume continues its wandb run. A new run needs a new id: wandb never frees one, not even once deleted.
+        own_id = self.folder and f"{derive_seed(f'{self.folder.path.resolve()}{self.folder.record().birth}'):x}"
         self.wandb = self.enter_context(
             wandb.init(
                 project=logger.wandb_project,
                 entity=logger.wandb_entity,
                 name=logger.wandb_exp_name or (folder.name if folder else None),
-                id=earlier_id,
-                resume="allow" if earlier_id else None,
+                id=own_id,
+                resume="allow" if own_id else None,
                 dir=folder,
                 config=self.config.model_dump(mode="json"),
                 settings=wandb.Settings(quiet=True),

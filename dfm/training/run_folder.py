@@ -35,6 +35,11 @@ _MEGATRON_TRACKERS = "latest_train_state.pt", "latest_checkpointed_iteration.txt
 _CONFIG, _RECORD, _CHECKPOINTS, _COMPLETE = "config.yaml", "run.json", "checkpoints", "dfm.json"
 
 
+def is_gone(place: str | Path | None) -> bool:
+    """Whether it names a folder, and not a hub id, that is no longer there."""
+    return place is not None and Path(place).is_absolute() and not Path(place).exists()
+
+
 class _Versioned(BaseModel):
     format_version: int = FORMAT_VERSION
 
@@ -72,6 +77,7 @@ class RunRecord(_Versioned):
     data: dict[str, JsonValue]  # what decides which samples a step gets, by config key
     optimizer: OptimizerName = "adam"
     empty_caption_is_zeros: bool = False  # as in data that was imported without its text encoder
+    birth: str = ""  # tells it from an earlier run in the same folder
     home: Path | None = None  # where the run folder was when this was written
 
     def moved_to(self, home: Path) -> Self:
@@ -79,7 +85,7 @@ class RunRecord(_Versioned):
 
         def followed[T: BaseModel](part: T, *names: str) -> T:
             for name in names:
-                if self.home and (old := getattr(part, name)) and Path(old).is_absolute() and not Path(old).exists():
+                if self.home and is_gone(old := getattr(part, name)):
                     new = (home / os.path.relpath(old, self.home)).resolve()
                     part = part.model_copy(update={name: type(old)(new)}) if new.exists() else part
             return part
@@ -174,7 +180,7 @@ class RunFolder:
             log.write(json.dumps(line) + "\n")
 
     def refuse_megatron_checkpoints(self) -> None:
-        if any((self.path / name).exists() for name in _MEGATRON_TRACKERS):
+        if not self.exists and any((self.path / name).exists() for name in _MEGATRON_TRACKERS):
             raise UserError(
                 f"{self.path} holds checkpoints of NVIDIA's DFM or Megatron, which dfm cannot resume; convert one to "
                 "Diffusers, set model.pretrained to that, and name a new folder"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from uuid import uuid4
 
 from dfm import encoders
 from dfm.config.checks import data_parallel_size
@@ -13,7 +14,7 @@ from dfm.errors import UserError
 from dfm.models.architecture import Architecture
 from dfm.training.experts import expert_name
 from dfm.training.origin import check_divisible, resolve_model
-from dfm.training.run_folder import Checkpoint, Origin, RunFolder, RunRecord
+from dfm.training.run_folder import Checkpoint, Origin, RunFolder, RunRecord, is_gone
 
 _BATCH_KEY = "train.global_batch_size"
 
@@ -57,11 +58,11 @@ def set_up(config: Config, world_size: int) -> Setup:
         caption_dropout=config.diffusion.caption_dropout,
         cost=architecture.flops,
     )
-    lora = config.lora
+    lora, save = config.lora, config.checkpoint.save
     record = RunRecord(
         engine=config.engine,
         architecture=architecture,
-        encoders=source.encoders,
+        encoders=source.encoders.model_copy(update=_moved_encoders(source.encoders, previous)),
         origin=origin,
         seed=config.rng.seed,
         objective=objective,
@@ -69,7 +70,8 @@ def set_up(config: Config, world_size: int) -> Setup:
         ema=config.ema.decay is not None,
         longest=source.longest,
         optimizer=config.optimizer.optimizer,
-        empty_caption_is_zeros=not source.empty_text.any(),
+        empty_caption_is_zeros=config.diffusion.caption_dropout > 0 and not source.empty_text.any(),
+        birth=previous.birth if previous and save and RunFolder(save).checkpoints() else uuid4().hex,
         data={
             "the dataset's fingerprint": source.fingerprint,
             _BATCH_KEY: batch_size,
@@ -105,6 +107,12 @@ def _model(config: Config, previous: RunRecord | None) -> tuple[Architecture, Or
     if previous and previous.origin.run and previous.origin.named == model.pretrained:
         return previous.architecture, previous.origin  # that run may have gone on since, or be gone
     return resolve_model(model)
+
+
+def _moved_encoders(data: EncoderSpec, previous: RunRecord | None) -> dict[str, str]:
+    """A dataset keeps the places that it was prepared with, and a run follows them when the project moves."""
+    names = ("vae", "text_encoder")
+    return {name: getattr(previous.encoders, name) for name in names if previous and is_gone(getattr(data, name))}
 
 
 def _check_fit(config: Config, data: EncoderSpec, origin: Origin, is_new: bool) -> None:

@@ -39,9 +39,20 @@ def test_a_project_moves_as_a_whole(pipeline_of, tmp_path):
         export(new / "runs/lora", tmp_path / "adapter", vae=new / "wan")
 
 
-def test_an_export_takes_encoders_that_have_moved(pipeline_of, tmp_path):
+def test_a_moved_run_resumes_and_keeps_its_encoders(pipeline_of, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(pipeline_of("t2v"), old / "wan")
+    train_run(old / "run", ON_AUTOMODEL | FROM_SCRATCH | {"dataset.path": prepared(old, old / "wan")})
+    old.rename(new)
+    run = train_run(new / "run", ON_AUTOMODEL | FROM_SCRATCH | {"dataset.path": new / "data", "train.train_iters": 3})
+    assert run.record().encoders.vae == run.record().encoders.text_encoder == str(new / "wan")
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_an_export_takes_encoders_that_have_moved(pipeline_of, tmp_path, tuned):
     old, new = shutil.copytree(pipeline_of("t2v"), tmp_path / "old"), tmp_path / "new"
-    run = train_run(tmp_path / "run", ON_AUTOMODEL | FROM_SCRATCH | {"dataset.path": prepared(tmp_path, old)})
+    model = {"model.pretrained": old} if tuned else FROM_SCRATCH
+    run = train_run(tmp_path / "run", ON_AUTOMODEL | model | {"dataset.path": prepared(tmp_path, old)})
     (expected,) = our_frames(run.path, "a cat")
     old.rename(new)
     with pytest.raises(UserError, match="old is not a folder"):

@@ -75,3 +75,14 @@ def test_long_segments_go_to_a_library_kernel_in_equal_groups():
     if runs[0].backend is not backends.FLASH:
         assert [run.segments.queries for run in runs] == [(1560, 1560), (77, 3), (2049,)]
         assert [run.backend for run in runs] == [backends.CUDNN, backends.TILED, backends.CUDNN]
+
+
+@pytest.mark.compiler
+def test_the_matmul_attention_does_not_compile_again_for_each_length():
+    def run(queries, keys):
+        q, (k, v) = torch.randn(queries, 2, 16).bfloat16(), torch.randn(2, keys, 2, 16).bfloat16()
+        arguments = q, k, v, None, Segments((queries,), (keys,))
+        matmul.CPU_MATMUL.backward(q, *arguments, matmul.CPU_MATMUL.forward(*arguments))
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    assert run(130, 101) == run(170, 233) == run(128, 384)

@@ -12,7 +12,7 @@ from torch import Tensor
 from dfm.ops.attention.backends import Backend, Tensors, choose
 from dfm.ops.attention.segments import TILE, Segments
 
-_COPIED = 2**20  # elements of keys at a time, so that they stay in a CPU's cache
+_COPIED = {"cpu": 2**20, "cuda": 2**27}  # elements of keys at a time: what stays in the cache, and what fills a GPU
 
 
 class _Call(NamedTuple):
@@ -74,7 +74,9 @@ class Gathered:
         keys = kept * TILE - (self.chosen[..., -1].flatten() == tiles - 1) * (-self.length % TILE)
         for count in keys.unique().tolist():
             backend = choose(TILE, count, q.device, q.dtype, q.shape[2], biased=False, fused=self.fused)
-            for own in (keys == count).nonzero().flatten().split(max(1, _COPIED // (count * q.shape[2]))):
+            for own in (
+                (keys == count).nonzero().flatten().split(max(1, _COPIED[q.device.type] // (count * q.shape[2])))
+            ):
                 yield _Call(backend, own, sources[own], count)
 
     def _tiles(self, x: Tensor) -> Tensor:

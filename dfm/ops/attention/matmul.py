@@ -4,6 +4,7 @@ A CPU's bf16 matmul rounds its result, which is too coarse for logits. A second 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 import torch
@@ -19,14 +20,14 @@ def _logits(rough: Tensor, rest: Tensor, bias: Tensor, scale: float) -> Tensor:
     return (rough.float() + rest.float()) * scale + bias
 
 
-@compile_once
+@partial(compile_once, axes=2)
 def _weights(rough: Tensor, rest: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     logits = _logits(rough, rest, bias, scale)
     peak = logits.amax(1, keepdim=True)
     return (logits - peak).exp().to(rough.dtype), peak
 
 
-@compile_once
+@partial(compile_once, axes=2)
 def _shares_and_grads(
     rough: Tensor, rest: Tensor, bias: Tensor, scale: float, log_sum: Tensor, grad_shares: Tensor, centre: Tensor
 ) -> tuple[Tensor, Tensor]:
