@@ -53,14 +53,14 @@ class Monitor(ExitStack):
 
         logger = self.config.logger
         # A resume continues its wandb run. A new run needs a new id: wandb never frees one, not even once deleted.
-        own_id = self.folder and f"{derive_seed(f'{self.folder.path.resolve()}{self.folder.record().birth}'):x}"
+        identity = f"{self.folder.path.resolve()}{self.folder.record().birth}" if self.folder else None
         self.wandb = self.enter_context(
             wandb.init(
                 project=logger.wandb_project,
                 entity=logger.wandb_entity,
                 name=logger.wandb_exp_name or (folder.name if folder else None),
-                id=own_id,
-                resume="allow" if own_id else None,
+                id=identity and f"{derive_seed(identity):x}",
+                resume="allow" if identity else None,
                 dir=folder,
                 config=self.config.model_dump(mode="json"),
                 settings=wandb.Settings(quiet=True),
