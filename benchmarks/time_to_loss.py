@@ -1,8 +1,8 @@
 """How long sparse attention, token routing and Muon take to reach a dense AdamW run's held-out loss, on real clips.
 
-    python -m benchmarks.time_to_loss WORK
+    python -m benchmarks.time_to_loss WORK [--long]
 
-About 80 minutes of one core, on a machine that does nothing else. Finished runs in WORK are not repeated.
+Each takes an hour or more of one core, on a machine that does nothing else. Finished runs in WORK are not repeated.
 """
 
 import argparse
@@ -41,7 +41,7 @@ type Curve = list[dict[str, float]]  # step, seconds and loss at each checkpoint
 
 TRAIN_CLIPS, HELD_OUT_CLIPS = 900, 18
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-FIRST_RATES = {"adam": 2e-3, "muon": 4e-3}
+FIRST_RATES = {"adam": 1e-3, "muon": 2e-3}
 
 # At a constant rate, with the EMA as the model, every checkpoint is as good as a run that was planned to end there.
 BASELINE: Settings = {
@@ -73,7 +73,12 @@ METHODS: dict[str, Settings] = {
     "sparse and routing": UNTIL_REACHED | SPARSE | ROUTING,
     "all three": UNTIL_REACHED | MUON | SPARSE | ROUTING,
 }
-CLOSING_STEPS = 500
+
+# A run four times as long, against the preset with a closing dense phase. fp32 is quick on any CPU.
+LONG: Settings = {"precision": "fp32", "checkpoint.save_interval": 500, "rng.seed": SEEDS[0]}
+CLOSING = {"model.attention_dense_iters": 500, "model.routing_dense_iters": 500}
+LONG_DENSE = LONG | {"train.train_iters": 4000}
+LONG_FAST = LONG | MUON | SPARSE | ROUTING | CLOSING | {"train.train_iters": 3000}
 
 
 class ScoredJob(Job):
@@ -128,17 +133,15 @@ class Experiment:
         parts = self.held_out.microbatches
         return sum(part.loss(model(as_used.apply(part.inputs, ())), Parallel()).item() for part in parts)
 
-    def best_rate(self, optimizer: str) -> float:
+    def best_rate(self, name: str, settings: Settings) -> tuple[float, Curve]:
         """Double or halve the rate until both of its neighbours end worse."""
-        losses: dict[float, float] = {}
-        best = FIRST_RATES[optimizer]
-        while untried := [rate for rate in (best, best / 2, best * 2) if rate not in losses]:
-            settings = {"optimizer.optimizer": optimizer, "optimizer.lr": untried[0], "rng.seed": TUNING_SEED}
-            curve = self.curve(f"tune-{optimizer}-{untried[0]:g}", settings | {"checkpoint.save_interval": None})
-            losses[untried[0]] = curve[-1]["loss"]
-            best = min(losses, key=losses.__getitem__)
-        print(f"{optimizer}: {', '.join(f'{losses[rate]:.4f} at {rate:g}' for rate in sorted(losses))}")
-        return best
+        curves: dict[float, Curve] = {}
+        best = FIRST_RATES[(BASELINE | settings)["optimizer.optimizer"]]
+        while untried := [rate for rate in (best, best / 2, best * 2) if rate not in curves]:
+            curves[untried[0]] = self.curve(f"{name}-{untried[0]:g}", settings | {"optimizer.lr": untried[0]})
+            best = min(curves, key=lambda rate: curves[rate][-1]["loss"])
+        print(f"{name}: {', '.join(f'{curves[rate][-1]["loss"]:.4f} at {rate:g}' for rate in sorted(curves))}")
+        return best, curves[best]
 
 
 def reached(curve: Curve, target: float, clock: str) -> float:
@@ -179,7 +182,11 @@ def plot(curves: dict[str, list[Curve]], file: Path) -> None:
     figure.savefig(file, dpi=90)
 
 
-def race(experiment: Experiment, rates: dict[str, float]) -> None:
+def race(experiment: Experiment) -> None:
+    tuning = {"rng.seed": TUNING_SEED, "checkpoint.save_interval": None}
+    rates = {
+        name: experiment.best_rate(f"tune-{name}", tuning | {"optimizer.optimizer": name})[0] for name in FIRST_RATES
+    }
     curves: dict[str, list[Curve]] = defaultdict(list)
     for seed in SEEDS:  # the methods take turns, so that a slow spell does not fall on only one
         target = 0.0
@@ -191,18 +198,24 @@ def race(experiment: Experiment, rates: dict[str, float]) -> None:
     plot(curves, experiment.work / "time-to-loss.png")
 
 
-def look(experiment: Experiment, rates: dict[str, float]) -> None:
-    """Samples take longer to show anything than the race lasts. These two runs take about equally long."""
-    saving, closing = {"checkpoint.save_interval": CLOSING_STEPS, "rng.seed": SEEDS[0]}, CLOSING_STEPS
-    dense = experiment.curve("long dense", saving | {"optimizer.lr": rates["adam"], "train.train_iters": 4000})
-    ending = {"train.train_iters": 6000, "model.attention_dense_iters": closing, "model.routing_dense_iters": closing}
-    fast = experiment.curve("long fast", METHODS["all three"] | saving | ending | {"optimizer.lr": rates["muon"]})
-    shown = [("dense", "dense AdamW", dense[-1]), ("fast", "all three", fast[-2]), ("fast", "closed dense", fast[-1])]
+def long_race(experiment: Experiment) -> None:
+    """One seed, with the rates tuned again for this length. Only runs this long give samples that show anything."""
+    dense_rate, dense = experiment.best_rate("long-dense", LONG_DENSE)
+    fast_rate, fast = experiment.best_rate("long-fast", LONG_FAST)
+    print("| Loss | Dense: steps | Seconds | All three: steps | Seconds |\n" + "| --- " * 5 + "|")
+    for goal in dense[1::2]:
+        cells = goal["step"], goal["seconds"], *(reached(fast, goal["loss"], clock) for clock in ("step", "seconds"))
+        print(f"| {goal['loss']:.3f} | {' | '.join(f'{cell:.0f}' for cell in cells)} |")
+    shown = [
+        (f"long-dense-{dense_rate:g}", BASELINE_NAME, dense[-1]),
+        (f"long-fast-{fast_rate:g}", "all three", fast[-2]),
+        (f"long-fast-{fast_rate:g}", "closed dense", fast[-1]),
+    ]
     figure = Figure(figsize=(9, 5.2), layout="constrained")
     for axes, (run, label, point) in zip(figure.subplots(len(shown)), shown, strict=True):
         options: Settings = {"step": point["step"], "ema": True, "steps": 16, "guidance": 1}
         out = experiment.work / "samples" / f"{label}.mp4"
-        files = generate(experiment.work / f"runs/long-{run}", 2 * [*CAPTIONS.values()], out, **options)
+        files = generate(experiment.work / "runs" / run, 2 * [*CAPTIONS.values()], out, **options)
         axes.imshow(np.hstack([iio.imread(file, plugin="pyav", index=FRAMES // 2) for file in files]))
         axes.set_title(f"{label}, step {point['step']}: held-out loss {point['loss']:.3f}", loc="left", fontsize=10)
         axes.set_axis_off()
@@ -212,13 +225,11 @@ def look(experiment: Experiment, rates: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, help="a folder for the data, the runs and the figures")
-    parser.add_argument("--samples", action="store_true", help="train two longer runs and show their samples instead")
+    parser.add_argument("--long", action="store_true", help="race the preset alone over longer runs, and show samples")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with ranks.process_group():
-        experiment = Experiment(options.work)
-        rates = {optimizer: experiment.best_rate(optimizer) for optimizer in FIRST_RATES}
-        (look if options.samples else race)(experiment, rates)
+        (long_race if options.long else race)(Experiment(options.work))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 # Pretraining with sparse attention, token routing and Muon, on either engine. docs/fast-training.md has the evidence.
-# The weights need sparse attention. For stock Diffusers, add a closing phase with model.attention_dense_iters.
+# Give a long run a closing phase, with model.attention_dense_iters and model.routing_dense_iters. It lowers the loss,
+# and without it the weights need sparse attention, which stock Diffusers lacks.
 model:
   preset: wan-1.3b
   attention_density: 0.25
@@ -14,7 +15,7 @@ train:
 
 optimizer:
   optimizer: muon
-  lr: 2.0e-4 # above the dense recipes' rate, as tuning found for a small model
+  lr: 2.0e-4 # for a small model, tuning found one to four times AdamW's best rate
 
 scheduler:
   lr_warmup_iters: 1000
