@@ -138,10 +138,14 @@ class Experiment:
         curves: dict[float, Curve] = {}
         best = FIRST_RATES[(BASELINE | settings)["optimizer.optimizer"]]
         while untried := [rate for rate in (best, best / 2, best * 2) if rate not in curves]:
-            curves[untried[0]] = self.curve(f"{name}-{untried[0]:g}", settings | {"optimizer.lr": untried[0]})
+            curves[untried[0]] = self.curve(run_name(name, untried[0]), settings | {"optimizer.lr": untried[0]})
             best = min(curves, key=lambda rate: curves[rate][-1]["loss"])
         print(f"{name}: {', '.join(f'{curves[rate][-1]["loss"]:.4f} at {rate:g}' for rate in sorted(curves))}")
         return best, curves[best]
+
+
+def run_name(name: str, rate: float) -> str:
+    return f"{name}-{rate:g}"
 
 
 def reached(curve: Curve, target: float, clock: str) -> float:
@@ -206,10 +210,11 @@ def long_race(experiment: Experiment) -> None:
     for goal in dense[1::2]:
         cells = goal["step"], goal["seconds"], *(reached(fast, goal["loss"], clock) for clock in ("step", "seconds"))
         print(f"| {goal['loss']:.3f} | {' | '.join(f'{cell:.0f}' for cell in cells)} |")
+    dense_run, fast_run = run_name("long-dense", dense_rate), run_name("long-fast", fast_rate)
     shown = [
-        (f"long-dense-{dense_rate:g}", BASELINE_NAME, dense[-1]),
-        (f"long-fast-{fast_rate:g}", "all three", fast[-2]),
-        (f"long-fast-{fast_rate:g}", "closed dense", fast[-1]),
+        (dense_run, BASELINE_NAME, dense[-1]),
+        (fast_run, "all three", fast[-2]),
+        (fast_run, "closed dense", fast[-1]),
     ]
     figure = Figure(figsize=(9, 5.2), layout="constrained")
     for axes, (run, label, point) in zip(figure.subplots(len(shown)), shown, strict=True):
